@@ -1,0 +1,79 @@
+"""Fills the templates of questions.yaml, whose header describes the placeholders."""
+
+import re
+from calendar import month_name
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import yaml
+
+from .databases import DATES, NAMED, YEARS, Schema
+
+MIX = {"easy": 0.35, "medium": 0.40, "hard": 0.25}
+CONSTRAINED = 0.4  # of the questions whose kind has a constrained reference, which makes about 15% of all
+
+Kinds = dict[str, dict[str, dict[str, Any]]]  # level -> kind -> templates
+
+
+def load_kinds() -> Kinds:
+    kinds: Kinds = yaml.safe_load(Path(__file__).with_name("questions.yaml").read_text(encoding="utf-8"))
+    return kinds
+
+
+def draw_slots(schema: Schema, rng: Random) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Draw a value for every placeholder: what it becomes in SQL, and what it becomes in English."""
+    year, month, day = rng.choice(YEARS), rng.randint(1, 12), rng.randrange(len(DATES) - 60)
+    values = {"=year": year, "=start": DATES[day], "=end": DATES[day + rng.randint(20, 59)]}
+    values |= {"=top": rng.randint(2, 5), "=few": rng.randint(8, 15), "=many": rng.randrange(30, 101, 5)}
+    sql: dict[str, Any] = {"=month": f"{year}-{month:02}"}
+    english: dict[str, Any] = {"=month": f"{month_name[month]} {year}", "verb": schema.verb}
+    either = rng.choice(["actor", "item"])
+    for prefix, table in (schema.tables | {"x": schema.tables[either]}).items():
+        sql[prefix], english[prefix] = table.name, table.noun
+        sql[f"{prefix}.*"] = ", ".join(column.name for column in table.columns.values())
+        for role, column in table.columns.items():
+            sql[f"{prefix}.{role}"], english[f"{prefix}.{role}"] = column.name, column.noun
+            quarter = len(column.values) // 4
+            safe = {"name": slice(NAMED), "category": slice(-1), "number": slice(quarter, -quarter)}
+            if role in safe:  # these values match rows in both databases
+                values[f"={prefix}.{role}"] = rng.choice(column.values[safe[role]])
+    sql["event.x"] = sql[f"event.{either}"]
+    return sql | values, english | values
+
+
+def plural(noun: str) -> str:
+    if re.search(r"[^aeiou]y$", noun):
+        return noun[:-1] + "ies"
+    return noun + ("es" if noun.endswith(("s", "x", "ch", "sh")) else "s")
+
+
+def fill(template: str, slots: dict[str, Any]) -> str:
+    """Replace each {placeholder}, and spell an "a" before it and an "s" after it as English wants them."""
+
+    def replace(match: re.Match[str]) -> str:
+        article, word, suffix = match[1], str(slots[match[2]]), match[3]
+        if article:
+            return f"an {word}" if word.startswith((*"aeiou", "hour")) else f"a {word}"
+        return plural(word) if suffix else word
+
+    return re.sub(r"(\ba )?\{(.+?)\}(s)?", replace, template)
+
+
+def draw_questions(schema: Schema, kinds: Kinds, count: int, rng: Random) -> list[dict[str, Any]]:
+    """Draw `count` distinct questions in the proportions of MIX. A kind's last wording is for the test split."""
+    rows: dict[str, dict[str, Any]] = {}
+    for level, share in MIX.items():
+        target = len(rows) + round(count * share)
+        while len(rows) < target:
+            name, kind = rng.choice(list(kinds[level].items()))
+            sql, english = draw_slots(schema, rng)
+            *seen, unseen = kind["wordings"]
+            question = fill(unseen if schema.split == "test" else rng.choice(seen), english)
+            query, constraints = kind["query"], []
+            if "constrained" in kind and rng.random() < CONSTRAINED:
+                constraint, query = rng.choice(list(kind["constrained"].items()))
+                constraints = [constraint]
+            row = {"db_id": schema.db_id, "question": question, "query": fill(query, sql)}
+            rows[question] = row | {"constraints": constraints, "kind": name}
+    return list(rows.values())
