@@ -1,0 +1,52 @@
+"""Signs in the metrics that a run is going wrong, each with what to try."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+from .stats import normal_interval
+
+WINDOW = 10  # steps; a batch is small, so any one step can look alarming
+
+# metric -> the mean over the window at which to speak, and what to say
+THRESHOLDS = {
+    "flat_share": (
+        0.85,
+        "nearly all groups are flat, and a flat group teaches nothing. If the reward is low it is too sparse: give"
+        " partial credit, add easier rows or raise --rollouts-per-prompt. If it is high the task is solved: stop, or"
+        " add harder rows",
+    ),
+    "top_answer_share": (
+        0.8,
+        "one answer is taking over. See whether a constant pays (eval.py --audit), and that the labels are balanced",
+    ),
+    "cut_off_share": (0.5, "most completions are cut off. Raise --max-new-tokens, or ask for a shorter answer"),
+    "kl": (1.0, "the KL from the reference is running away. Lower --learning-rate or raise --beta"),
+}
+NOT_GENERALISING = (
+    "the training reward is rising but held-out accuracy is not. Read samples.jsonl for a cheat, run eval.py --audit,"
+    " or add more varied rows"
+)
+
+
+def alerts(history: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """The warnings that hold at the latest of these lines of metrics.jsonl."""
+    if len(history) < WINDOW:
+        return
+    for name, (threshold, message) in THRESHOLDS.items():
+        if fmean(line[name] for line in history[-WINDOW:]) > threshold:
+            yield message
+    held_out = [line["eval_accuracy"] for line in history if "eval_accuracy" in line]
+    if len(held_out) >= 3 and max(held_out[-2:]) <= held_out[0]:
+        first = next(n for n, line in enumerate(history) if "eval_accuracy" in line)
+        if reward_rose(history[max(0, first + 1 - WINDOW) :]):
+            yield NOT_GENERALISING
+
+
+def reward_rose(history: Sequence[dict[str, Any]]) -> bool:
+    """Whether the mean reward of the last third is above that of the first third by more than noise."""
+    rewards = [line["reward"] for line in history if line["reward"] is not None]
+    third = len(rewards) // 3
+    return (
+        third >= 3 and normal_interval([b - a for a, b in zip(rewards[:third], rewards[-third:], strict=True)])[0] > 0
+    )

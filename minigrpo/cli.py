@@ -1,0 +1,202 @@
+"""The two commands. Each reads flags and makes one call; torch is imported only on the way to a model."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, NoReturn, get_origin
+
+from .audit import audit
+from .comparison import as_text
+from .config import Config, parse_yaml, read_settings
+from .data import read_json
+from .errors import UserError, unknown
+from .scoring import checked_scores
+from .task import Score, load_task
+
+AUDIT_ROWS = 200
+
+
+class Parser(argparse.ArgumentParser):
+    """Has a flag for every field of `Config`."""
+
+    def __init__(self, description: str) -> None:
+        super().__init__(description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+        self.add_argument("--config", metavar="FILE", help="a YAML file of these settings; flags beat it")
+        group = self.add_argument_group("settings")
+        for f in fields(Config):
+            options: dict[str, Any] = {"metavar": "|".join(f.metadata.get("choices", [f.name.split("_")[-1].upper()]))}
+            if f.type is bool:
+                options = {"action": argparse.BooleanOptionalAction}
+            elif get_origin(f.type) in (list, dict):
+                options |= {"action": "extend", "nargs": "+"}
+            default = f" (default: {f.default})" if type(f.default) in (int, float, str) else ""
+            group.add_argument(f"--{f.name.replace('_', '-')}", help=f.metadata["help"] + default, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    def flags(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        namespace, extra = self.parse_known_args(argv)
+        if extra:
+            raise unknown("flag", extra[0].partition("=")[0], self._option_string_actions)
+        return vars(namespace)
+
+
+def mapping(flag: str, items: list[str]) -> dict[str, Any]:
+    """KEY=VALUE items, with values in YAML; or whole YAML mappings; or, for --reward, FILE.py:NAME."""
+    result: dict[str, Any] = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if equals and key.replace("-", "_").isidentifier():
+            result[key.replace("-", "_")] = parse_yaml(value, f"{flag} {item}")
+        elif flag == "--reward" and ".py" in item and not item.startswith("{"):
+            result.setdefault("functions", []).append(item)
+        elif isinstance(whole := parse_yaml(item, f"{flag} {item}"), dict):
+            result |= whole
+        else:
+            raise UserError(f"{flag} {item} must be KEY=VALUE" + " or FILE.py:NAME" * (flag == "--reward"))
+    return result
+
+
+def configure(flags: dict[str, Any], run: Path | None = None) -> Config:
+    """The defaults, then a run's record, then --config, then the flags."""
+    if run and not (run / "config.yaml").is_file():
+        raise UserError(f"{run} is not a run folder: it has no config.yaml")
+    settings = read_settings(run / "config.yaml") if run else {}
+    settings |= read_settings(Path(flags["config"])) if "config" in flags else {}
+    for f in fields(Config):
+        if f.name in flags and get_origin(f.type) is dict:
+            settings[f.name] = settings.get(f.name, {}) | mapping(f"--{f.name.replace('_', '-')}", flags[f.name])
+        elif f.name in flags:
+            settings[f.name] = ",".join(flags[f.name]) if get_origin(f.type) is list else flags[f.name]
+    return Config(**settings)
+
+
+def command(function: Callable[[Sequence[str] | None], int]) -> Callable[..., int]:
+    """End a user's mistake with status 2 and one message."""
+
+    def guarded(argv: Sequence[str] | None = None) -> int:
+        try:
+            return function(argv)
+        except (UserError, OSError) as error:
+            message = str(error)
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+                raise
+            message = "out of memory. Lower --token-budget; if that is not enough, --prompts-per-step"
+        except KeyboardInterrupt:
+            return 130
+        print(f"error: {message}", file=sys.stderr)
+        return 2
+
+    return guarded
+
+
+@command
+def train_command(argv: Sequence[str] | None) -> int:
+    parser = Parser("Train a model with GRPO.")
+    parser.add_argument("--resume", metavar="RUN_DIR", type=Path, help="continue this run; --steps extends it")
+    flags = parser.flags(argv)
+    if "resume" in flags and Path(flags.get("out", flags["resume"])) != flags["resume"]:
+        raise UserError("--resume continues a run in its own folder, so it takes no other --out")
+    config = configure(flags | ({"out": flags["resume"]} if "resume" in flags else {}), flags.get("resume"))
+    task = load_task(config)
+    from .run import train
+
+    train(config, task, resume="resume" in flags)
+    return 0
+
+
+@command
+def eval_command(argv: Sequence[str] | None) -> int:
+    parser = Parser("Evaluate a run or a model, or try a reward with no model. Here --data is what to evaluate on.")
+    parser.add_argument(
+        "runs", metavar="RUN_DIR", type=Path, nargs="*", default=[], help="one run; or several to compare"
+    )
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--rescore", action="store_true", help="score the `completion` of each row of --data")
+    modes.add_argument("--audit", action="store_true", help="try to cheat the reward; exit 1 if that works")
+    flags = parser.flags(argv)
+    runs = flags["runs"]
+    if len(runs) > 1:
+        return compare_runs(runs, Path(flags.get("out", ".")))
+    config = configure(flags, *runs)
+    if "rescore" in flags:
+        return rescore(config)
+    if "audit" in flags:
+        return audit_reward(config)
+    if "data" in flags and "eval_data" not in flags:
+        config.data, config.eval_data = None, config.data
+    # The `out` and `eval_examples` of a file are meant for training.
+    out = Path(flags["out"]) if "out" in flags else None
+    return evaluate(config, runs[0] if runs else None, out, config.eval_examples if "eval_examples" in flags else None)
+
+
+def rescore(config: Config) -> int:
+    task = load_task(config)
+    if not config.data:
+        raise UserError("--rescore needs --data, with a `completion` in each row")
+    rows = task.read(config.data)
+    for row in rows:
+        if "completion" not in row or isinstance(row["completion"], list | dict):
+            raise row.error("--rescore needs a `completion`, as text")
+    examples = task.examples(rows)
+    for start in range(0, len(examples), 256):
+        part = examples[start : start + 256]
+        usable = [example for example in part if not example.left_out]
+        texts = ["" if e.row["completion"] is None else str(e.row["completion"]) for e in usable]
+        scores = iter(checked_scores(task, usable, texts) if usable else [])
+        for example in part:
+            score = Score(None, "skipped", example.left_out) if example.left_out else next(scores)
+            print(json.dumps({"reward": score.reward, "verdict": score.verdict, "reason": score.reason}))
+    return 0
+
+
+def audit_reward(config: Config) -> int:
+    task = load_task(replace(config, holdout=0))
+    splits = task.splits()
+    examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
+    if not examples:
+        raise UserError("no row is left to audit")
+    print(result := audit(task, examples, AUDIT_ROWS))
+    return 1 if result.failures else 0
+
+
+def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | None) -> int:
+    if run and not (run / "model").is_dir():
+        raise UserError(f"{run} has no model/ yet; finish it with --resume {run}")
+    if rows == 0:
+        raise UserError("--eval-examples 0 leaves nothing to evaluate; without the flag, every row is used")
+    if out and out != run and (out / "config.yaml").exists():
+        raise UserError(f"--out {out} is the folder of another run")
+    task = load_task(config)
+    splits = {name: examples for name, examples in task.splits().items() if name != "train"}
+    if not any(splits.values()):
+        raise UserError("there are no held-out rows; give --data")
+    from .evaluate import Evaluation
+    from .report import write_report
+    from .setup import prepare
+
+    evaluation = Evaluation(prepare(config, task, splits), rows)
+    if folder := out or run:
+        folder.mkdir(parents=True, exist_ok=True)
+    print(as_text({config.model: evaluation.run(folder, run and run / "model")}))
+    if folder:
+        print(f"report: {write_report([folder], folder / 'report.html')}", file=sys.stderr)
+    return 0
+
+
+def compare_runs(runs: list[Path], out: Path) -> int:
+    from .report import write_report
+
+    for run in runs:
+        if not (run / "eval.json").is_file():
+            raise UserError(f"{run} has no eval.json; evaluate it alone first")
+    print(as_text({str(run): read_json(run / "eval.json") for run in runs}))
+    out.mkdir(parents=True, exist_ok=True)
+    print(f"report: {write_report(runs, out / 'comparison.html')}", file=sys.stderr)
+    return 0

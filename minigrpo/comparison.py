@@ -1,0 +1,124 @@
+"""Scores of the same rows before and after training -> the figures of eval.json, and the words for them."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from .scoring import measures
+from .stats import interval, normal_interval, sign_test
+from .task import Score
+
+SIGNIFICANT = 0.05
+
+
+def describe(scores: Sequence[Score]) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+    """Each measure's mean, and its interval."""
+    values = measures(scores)
+    return {name: fmean(v) for name, v in values.items()}, {name: interval(v) for name, v in values.items()}
+
+
+def change(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
+    """The paired difference in accuracy; or in reward, for a task without verdicts."""
+    pairs = list(zip(before, after, strict=True))
+    if any(a.verdict or b.verdict for a, b in pairs):
+        measure, gains = "accuracy", [float(b.verdict == "correct") - (a.verdict == "correct") for a, b in pairs]
+    else:
+        measure = "reward"
+        gains = [b.reward - a.reward for a, b in pairs if a.reward is not None and b.reward is not None] or [0.0]
+    fixed, broken = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+    p, difference = sign_test(fixed, broken), fmean(gains)
+    real = p < SIGNIFICANT and (fixed - broken) * difference > 0
+    return {
+        "measure": measure,
+        "difference": difference,
+        "interval": normal_interval(gains),
+        "fixed": fixed,
+        "broken": broken,
+        "p": p,
+        "verdict": ("better" if difference > 0 else "worse") if real else "within noise" if any(gains) else "no change",
+    }
+
+
+def both_correct(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
+    """Metrics that only right answers have, such as a query's cost, on the rows that both models got right.
+
+    Averaged over all of a model's right answers, they would rise just because it learned the harder questions.
+    """
+    pairs = [(a, b) for a, b in zip(before, after, strict=True) if a.verdict == b.verdict == "correct"]
+    others = {name for score in (*before, *after) if score.verdict != "correct" for name in score.metrics}
+    result: dict[str, Any] = {"rows": len(pairs)}
+    for side, scores in zip(("before", "after"), zip(*pairs, strict=True), strict=False):
+        result[side] = {k: fmean(v) for k, v in measures(scores).items() if k not in {*others, "accuracy", "reward"}}
+    return result
+
+
+def number(name: str, value: float | None) -> str:
+    """Shares as percentages, anything else to four figures."""
+    if value is None:
+        return "-"
+    return f"{value:.1%}" if name.endswith(("accuracy", "_rate", "_share")) or "pass@" in name else f"{value:.4g}"
+
+
+def sections(results: dict[str, Any]) -> dict[str, Any]:
+    return results["splits"] | ({"general ability": results["general"]} if "general" in results else {})
+
+
+def headline(name: str, split: dict[str, Any]) -> str:
+    """One split's result in a sentence."""
+    left_out = ", ".join(f"{count} because {cause}" for cause, count in split["left_out"].items())
+    rows = f"{split['rows']} rows" + f" (left out: {left_out})" * bool(left_out)
+    if not split["rows"]:
+        return f"{name}: {rows}"
+    measure = "accuracy" if "accuracy" in split["before"] else "reward"
+    figures = " -> ".join(number(measure, split[side].get(measure)) for side in ("before", "after") if side in split)
+    if "change" not in split:
+        return f"{name}: {measure} {figures} on {rows}"
+    c = split["change"]
+    form = "+.1%" if measure == "accuracy" else "+.4g"
+    gain = f"{c['difference']:{form}} [{c['interval'][0]:{form}}, {c['interval'][1]:{form}}]"
+    verdict = "WORSE, a significant drop" if c["verdict"] == "worse" else c["verdict"]
+    counts = f"{c['fixed']} fixed, {c['broken']} broken, p = {c['p']:.2g}"
+    return f"{name}: {measure} {figures} on {rows}: {verdict}. {gain}; {counts}"
+
+
+def table(runs: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """One split of one or more runs, by run name, as a header and a row for each measure."""
+    columns: dict[str, dict[str, str]] = {}
+    for run, split in runs.items():
+        for side in ("before", "after", "constant"):
+            if not split.get(side):
+                continue
+            title = {"constant": "best constant", "before": "before" if "after" in split else "model"}.get(side, side)
+            cells = columns[f"{run} {title}" if len(runs) > 1 else title] = {}
+            for name, value in split[side].items():
+                bounds = split["intervals"].get(side, {}).get(name)
+                cells[name] = number(name, value) + (
+                    f" [{', '.join(number(name, b) for b in bounds)}]" if bounds else ""
+                )
+            for name, value in split.get("both_correct", {}).get(side, {}).items():
+                cells[f"{name} where both are right"] = number(name, value)
+            if side == "after" and "kl" in split:
+                cells["KL from the base model"] = number("kl", split["kl"])
+    names = dict.fromkeys(name for cells in columns.values() for name in cells)
+    return [["", *columns], *([name, *(cells.get(name, "-") for cells in columns.values())] for name in names)]
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def by_section(runs: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """{run: results} -> {section: {run: its part}}."""
+    names = dict.fromkeys(name for results in runs.values() for name in sections(results))
+    return {name: {run: sections(r)[name] for run, r in runs.items() if name in sections(r)} for name in names}
+
+
+def headlines(name: str, parts: dict[str, Any]) -> list[str]:
+    return [headline(f"{name} ({run})" if len(parts) > 1 else name, part) for run, part in parts.items()]
+
+
+def as_text(runs: dict[str, dict[str, Any]]) -> str:
+    return "\n\n".join(
+        "\n".join([*headlines(name, parts), aligned(table(parts))]) for name, parts in by_section(runs).items()
+    )

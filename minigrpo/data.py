@@ -1,0 +1,176 @@
+"""The one reader of users' data files: JSONL, JSON and CSV, as people really save them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError
+
+HEADER_SEARCH = 50  # rows in which a CSV header is looked for
+SEPARATORS = ",;\t|"
+BLANK = re.compile(r"\s*")
+
+
+class Row(dict[str, Any]):
+    """A row of a data file, and where it stands, for messages."""
+
+    source = ""
+
+    def error(self, problem: object) -> UserError:
+        return UserError(f"{self.source}: {problem}")
+
+    def text(self, *columns: str, required: bool = True) -> str:
+        """The first of these columns that is filled in."""
+        for column in columns:
+            value = self.get(column)
+            if isinstance(value, list | dict):
+                raise self.error(f"{column} must be text")
+            if value is not None and str(value).strip():
+                return str(value).strip()
+        if required:
+            raise self.error(f"the row has no {' or '.join(columns)}")
+        return ""
+
+    def value(self, column: str) -> Any:
+        """A column that may hold a list, an object or a number. A CSV cell spells those as JSON."""
+        return self.get(column)
+
+
+class CsvRow(Row):
+    def value(self, column: str) -> Any:
+        cell = self.get(column)
+        if cell is None:
+            return None
+        try:
+            return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+        except (ValueError, RecursionError) as error:
+            if cell[0] in "[{":
+                raise self.error(f"{column} is not valid JSON: {error}") from error
+            return cell
+
+
+def make_row(values: dict[str, Any], source: str, kind: type[Row] = Row) -> Row:
+    row = kind(values)
+    row.source = source
+    return row
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_rows(path: Path | str, main: Sequence[str] = (), others: Collection[str] = ()) -> list[Row]:
+    """The rows of a file that has one of the `main` columns, if any are named.
+
+    A column of `main` or `others` is found whatever its letter case and spacing. Any other keeps its own name.
+    """
+    path = Path(path)
+    text = read_text(path)
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')")
+    columns = {fold(name): name for name in (*main, *others)}
+    is_json = path.suffix.lower() not in (".csv", ".tsv") and (
+        "json" in path.suffix.lower() or text.lstrip()[:1] in "[{"
+    )
+    rows = list(json_rows(text, path, columns) if is_json else csv_rows(text, path, columns, main))
+    if not rows:
+        raise UserError(f"{path} has no rows")
+    if main and not any(name in row for row in rows for name in main):
+        raise UserError(f"{path} has no column named {' or '.join(main)}; it has {', '.join(rows[0])}")
+    return rows
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def rename(names: Sequence[str], columns: dict[str, str], source: str) -> list[str]:
+    names = [columns.get(fold(name), name.strip()) for name in names]
+    if len(set(filter(None, names))) < len(list(filter(None, names))):
+        raise UserError(f"{source}: two columns are named {max(filter(None, names), key=names.count)}")
+    return names
+
+
+def json_rows(text: str, path: Path, columns: dict[str, str]) -> Iterator[Row]:
+    """Objects one after another, or a list of them, or one object that holds such a list."""
+    items: list[tuple[str, Any]] = []
+    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
+    while (blank := BLANK.match(text, end)) and blank.end() < len(text):
+        line, start = line + text.count("\n", start, blank.end()), blank.end()
+        try:
+            item, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}, line {line}: not valid JSON: {error}") from error
+        items.append((f"line {line}", item))
+    if len(items) == 1:
+        whole = items[0][1]
+        if isinstance(whole, dict) and not columns.keys() & map(fold, whole):
+            lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            whole = lists[0] if len(lists) == 1 else whole
+        if isinstance(whole, list):
+            items = [(f"row {number}", item) for number, item in enumerate(whole, 1)]
+    names: dict[tuple[str, ...], list[str]] = {}
+    for place, item in items:
+        source = f"{path}, {place}"
+        if not isinstance(item, dict):
+            raise UserError(f"{source}: a row must be a JSON object")
+        if re.search(r"[\ud800-\udfff]", json.dumps(item, ensure_ascii=False)):
+            raise UserError(f"{source}: the text holds half of a Unicode surrogate pair")
+        if (keys := tuple(item)) not in names:
+            names[keys] = rename(keys, columns, source)
+        if any(value not in (None, "") for value in item.values()):
+            yield make_row(dict(zip(names[keys], item.values(), strict=True)), source)
+
+
+def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]) -> Iterator[Row]:
+    """The rows under the header, which is the early row that names the most known columns."""
+
+    def records(separator: str) -> Iterator[tuple[int, list[str]]]:
+        reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
+        try:
+            for cells in reader:
+                yield line, [cell.strip() for cell in cells]
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(f"{path}, line {line}: not valid CSV ({error}); check its quotation marks") from error
+
+    candidates = [
+        (len(columns.keys() & map(fold, cells)), sum(map(bool, cells)), len(cells), separator, number)
+        for separator in SEPARATORS
+        for number, line in enumerate(islice(io.StringIO(text), HEADER_SEARCH))
+        if any(cells := next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
+        and (not main or set(map(fold, main)) & set(map(fold, cells)))
+    ]
+    if not candidates:
+        first = text.strip().partition("\n")[0][:80]
+        raise UserError(f"{path} has no column named {' or '.join(main)}; it begins {first!r}")
+    *_, width, separator, title_lines = max(candidates, key=lambda candidate: candidate[:3])
+    text = "\n" * title_lines + text.split("\n", title_lines)[-1]  # a title need not be valid CSV
+    # With one column nothing separates, and a comma is part of the text.
+    (line, header), *body = (record for record in records(separator if width > 1 else "\x1f") if any(record[1]))
+    names = rename(header, columns, f"{path}, line {line}")
+    for line, cells in body:
+        if any(cells[len(names) :]):
+            raise UserError(
+                f"{path}, line {line}: more cells than columns; put text that holds {separator!r} in quotes"
+            )
+        if cells != header:
+            values = zip(names, cells + [""] * len(names), strict=False)
+            yield make_row({name: cell or None for name, cell in values if name}, f"{path}, line {line}", CsvRow)

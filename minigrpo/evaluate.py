@@ -1,0 +1,146 @@
+"""Has the base and the trained model answer the same held-out rows."""
+
+import hashlib
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .audit import best_constant
+from .batch import HEAD_CHUNK, pack
+from .comparison import both_correct, change, describe
+from .folder import read_lines, write_atomically, write_lines
+from .general import general_task
+from .model import Model
+from .sampler import Sampler
+from .scoring import means, top_answer_share
+from .setup import Setup, prepare
+from .stats import interval
+from .task import Example, Score
+
+Groups = list[list[list[int]]]  # [prompt][rollout] -> token ids
+CACHE_PER_BUDGET = 48  # a cached token takes about this much less memory than a token in training
+
+
+class Evaluation:
+    """Evaluates on at most `rows` rows of each split."""
+
+    def __init__(self, setup: Setup, rows: int | None) -> None:
+        self.setup, self.rows = setup, rows
+        self.folder: Path | None = None
+        config, self.general = setup.config, None
+        if (task := general_task(config)) and setup.tokenizer.template:
+            self.general = prepare(replace(config, max_new_tokens=task.max_new_tokens, samples=0), task, task.splits())
+
+    def run(self, folder: Path | None, trained: Path | None = None) -> dict[str, Any]:
+        """Figures for the base model, alone or beside the `trained` one. A `folder` gets them and the answers."""
+        setup, self.folder = self.setup, folder
+        models = {"before": setup.load(setup.base)} | ({"after": setup.load(trained)} if trained else {})
+        answers: list[dict[str, Any]] = []
+        held_out = [name for name in setup.splits if name != "train"]
+        results: dict[str, Any] = {"model": setup.config.model}
+        results["splits"] = {name: self.split(setup, name, models, answers) for name in held_out}
+        if self.general:
+            results["general"] = self.split(self.general, "general", models, answers)
+        if self.folder:
+            write_lines(self.folder / "answers.jsonl", answers)
+            write_atomically(self.folder / "eval.json", json.dumps(results, indent=2))
+        return results
+
+    def glance(self, model: Model) -> dict[str, float]:
+        """The test split's measures, for a step's line of metrics."""
+        if not (examples := self.chosen(self.setup, "test")):
+            return {}
+        scores = self.setup.score(examples, generate(self.setup, model, examples, 0, "test"))
+        return {f"eval_{name}": value for name, value in means([group[0] for group in scores]).items()}
+
+    def chosen(self, setup: Setup, name: str) -> list[Example]:
+        """The same rows whatever the run's seed, and a larger choice includes a smaller."""
+        examples = setup.splits.get(name, [])
+        order = random.Random(0).sample(range(len(examples)), len(examples))
+        return [examples[index] for index in sorted(order[: self.rows])]
+
+    def split(self, setup: Setup, name: str, models: dict[str, Model], answers: list[dict[str, Any]]) -> dict[str, Any]:
+        """One split's figures. Adds its rows to `answers`."""
+        examples, samples = self.chosen(setup, name), setup.config.samples
+        result: dict[str, Any] = {"rows": len(examples), "left_out": setup.causes(name), "intervals": {}}
+        if not examples:
+            return result
+        lines: list[dict[str, Any]] = [{"split": name, "source": e.source, "prompt": e.text} for e in examples]
+        scores: dict[str, list[Score]] = {}
+        for side, model in models.items():
+            draw = self.remembered if side == "before" else generate
+            groups = draw(setup, model, examples, 0, f"{name}, {side}")
+            texts = [setup.decode(group[0]) for group in groups]
+            scores[side] = [group[0] for group in setup.score(examples, groups)]
+            result[side], result["intervals"][side] = describe(scores[side])
+            result[side]["top_answer_share"] = top_answer_share(scores[side], texts)
+            for line, text, score in zip(lines, texts, scores[side], strict=True):
+                line[side] = {
+                    "completion": text,
+                    "reward": score.reward,
+                    "verdict": score.verdict,
+                    "reason": score.reason,
+                }
+            if samples and "accuracy" in result[side]:
+                tries = setup.score(examples, draw(setup, model, examples, samples, f"{name}, {side}, sampled"))
+                passed, key = [any(score.verdict == "correct" for score in group) for group in tries], f"pass@{samples}"
+                result[side][key], result["intervals"][side][key] = sum(passed) / len(passed), interval(passed)
+        if "after" in models:
+            result["change"], result["both_correct"] = change(**scores), both_correct(**scores)
+            if setup is self.general:  # `groups` are now the trained model's
+                result["kl"] = mean_kl(models["after"], models["before"], setup, examples, groups)
+        if constant := best_constant(setup.task, examples):
+            result["constant_answer"], result["constant"] = constant[0], means(constant[1])
+        answers += lines
+        return result
+
+    def remembered(self, setup: Setup, model: Model, examples: list[Example], samples: int, label: str) -> Groups:
+        """`generate` for the base model, whose answers are kept in the folder and never generated twice."""
+        if self.folder is None:
+            return generate(setup, model, examples, samples, label)
+        c, path = setup.config, self.folder / "base_answers.jsonl"
+        how = (c.model, c.revision, c.precision, c.max_new_tokens, samples and (samples, c.temperature, c.seed))
+        keys = [hashlib.sha256(repr((how, setup.encode(example))).encode()).hexdigest()[:24] for example in examples]
+        known = {line["key"]: line["ids"] for line in read_lines(path)}
+        if missing := {key: example for key, example in zip(keys, examples, strict=True) if key not in known}:
+            known |= zip(missing, generate(setup, model, list(missing.values()), samples, label), strict=True)
+            write_lines(path, ({"key": key, "ids": ids} for key, ids in known.items()))
+        return [known[key] for key in keys]
+
+
+def generate(setup: Setup, model: Model, examples: list[Example], samples: int, label: str) -> Groups:
+    """`samples` completions of each example, or with 0 the greedy one."""
+    c, rollouts = setup.config, max(samples, 1)
+    prompts = [setup.encode(example) for example in examples]
+    longest = max(map(len, prompts))
+    temperature = c.temperature if samples else 0.0
+    sampler = Sampler(model, setup.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, longest)
+    size = CACHE_PER_BUDGET * c.token_budget // (longest + rollouts * c.max_new_tokens)
+    size = max(1, min(size, HEAD_CHUNK // rollouts))
+    distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
+    groups = {}
+    with tqdm(total=len(distinct), desc=label, unit="row", leave=False) as bar:
+        for start in range(0, len(distinct), size):
+            part = distinct[start : start + size]
+            groups.update(zip(part, sampler(list(map(list, part)), rollouts, (c.seed, 0, 0, start + 1)), strict=True))
+            bar.update(len(part))
+    return [groups[tuple(prompt)] for prompt in prompts]
+
+
+@torch.no_grad()
+def mean_kl(trained: Model, base: Model, setup: Setup, examples: list[Example], groups: Groups) -> float:
+    """KL(trained || base) over the whole vocabulary, averaged over the tokens of the trained model's answers."""
+    sequences = [setup.encode(example) + group[0][:-1] for example, group in zip(examples, groups, strict=True)]
+    total = 0.0
+    for batch in tqdm(pack(sequences, setup.config.token_budget, base.device), desc="KL", leave=False):
+        places = torch.cat([path[-len(groups[index][0]) :] for index, path in batch.paths.items()])
+        hidden = [model(batch.tokens, batch.positions, batch.mask).flatten(0, 1) for model in (trained, base)]
+        for chunk in places.split(HEAD_CHUNK):
+            p, q = (model.logits(h[chunk]).log_softmax(-1) for model, h in zip((trained, base), hidden, strict=True))
+            total += float((p.exp() * (p - q)).sum())
+    return total / sum(len(group[0]) for group in groups)

@@ -1,0 +1,107 @@
+"""A task made of reward functions written for TRL: `--data prompts.jsonl --reward my.py:fn`."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .config import Config, build, check, setting
+from .data import Row
+from .errors import UserError, unknown
+from .scoring import finite
+from .task import Example, Score, Task, import_file
+
+ALWAYS = ("prompts", "completions", "completion_ids")
+
+
+@dataclass
+class Options:
+    """What `reward:` may set."""
+
+    functions: list[str] = setting([], "each as FILE.py:NAME")
+    weights: list[float] = setting([], "one for each function (default: all 1)")
+
+    def __post_init__(self) -> None:
+        check(self, "reward.{key}")
+
+
+class RewardFunctions(Task):
+    """The reward is the weighted sum of the functions that apply. Each function's own value is a metric."""
+
+    def __init__(self, config: Config, *functions: Callable[..., Any]) -> None:
+        """`functions` are used in place of those that `config.reward` names."""
+        super().__init__(config)
+        options, module = build(Options, config.reward, "reward option"), cache(import_file)
+        self.functions = {
+            f"{getattr(function, '__name__', type(function).__name__)}{f'_{n + 1}' * (n > 0)}": function
+            for n, function in enumerate(functions)
+        }
+        for spec in [] if functions else options.functions:
+            path, _, name = spec.rpartition(":")
+            if not path:
+                raise UserError(f"--reward {spec} must be FILE.py:NAME, or KEY=VALUE for an option")
+            found = {key: value for key, value in vars(module(Path(path))).items() if callable(value)}
+            if name not in found:
+                raise unknown(f"function in {path}:", name, found)
+            self.functions[name if name not in self.functions else f"{name}_{len(self.functions) + 1}"] = found[name]
+        self.weights = options.weights or [1.0] * len(self.functions)
+        if len(self.weights) != len(self.functions) or not self.functions:
+            raise UserError(f"there are {len(self.functions)} reward functions and {len(self.weights)} weights")
+        self.columns: set[str] = set()
+
+    def examples(self, rows: list[Row]) -> list[Example]:
+        self.columns |= {column for row in rows for column in row} - {"prompt", "completion", *ALWAYS}
+        offered = [*ALWAYS, *sorted(self.columns)]
+        for name, function in self.functions.items():
+            for p in inspect.signature(function).parameters.values():
+                if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in offered:
+                    raise UserError(f"the reward {name} needs `{p.name}`, but is given only {', '.join(offered)}")
+        return super().examples(rows)
+
+    def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        arguments: dict[str, Any] = {
+            "prompts": [example.messages for example in examples],
+            "completions": [
+                str(text) if isinstance(example.messages, str) else [{"role": "assistant", "content": str(text)}]
+                for example, text in zip(examples, completions, strict=True)
+            ],
+            "completion_ids": [list(getattr(text, "ids", ())) for text in completions],
+            **{column: [example.row.get(column) for example in examples] for column in self.columns},
+        }
+        columns = [call(name, function, arguments) for name, function in self.functions.items()]
+        scores = []
+        for values in zip(*columns, strict=True):
+            terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]
+            named = {f"reward/{name}": v for name, v in zip(self.functions, values, strict=True) if v is not None}
+            scores.append(Score(sum(terms) if terms else None, metrics=named))
+        return scores
+
+
+def call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> list[float | None]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    try:
+        values = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
+        if inspect.iscoroutine(values):
+            values = asyncio.run_coroutine_threadsafe(values, event_loop()).result()
+        values = list(values)
+    except Exception as error:
+        raise UserError(f"the reward {name} raised {type(error).__name__}: {error}") from error
+    if len(values) != len(arguments["prompts"]):
+        raise UserError(f"the reward {name} returned {len(values)} values for {len(arguments['prompts'])} completions")
+    try:
+        return [None if value is None else finite(value) for value in values]
+    except ValueError as error:
+        raise UserError(f"the reward {name} {error}") from error
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the whole run, since async clients bind to their first. In a thread, since a notebook has its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,0 +1,134 @@
+"""The objective, as pure functions of tensors.
+
+    loss = sum over completions i and their tokens t of   weight_i * (policy_loss_it + beta * kl_it)
+
+GRPO and its published variants differ in three choices: the advantages, the policy loss and the weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MAX_LOG_RATIO = 20.0  # far beyond any clip bound, and far from overflowing fp32
+
+
+# Advantages: rewards [groups, rollouts] -> how much better each completion did than its siblings.
+# A reward of NaN means "does not apply": it is left out of the group and has advantage 0.
+
+
+def centred_advantages(rewards: Tensor) -> Tensor:
+    """A = r - mean(r) within each group."""
+    # The mean of eight times 99.7 is not quite 99.7. Measured from the group's best, equal rewards are exactly 0.
+    rewards = rewards - rewards.nan_to_num(-torch.inf).amax(-1, keepdim=True)
+    return (rewards - rewards.nanmean(-1, keepdim=True)).nan_to_num(0.0)
+
+
+def normalised_advantages(rewards: Tensor) -> Tensor:
+    """A = (r - mean(r)) / (std(r) + 1e-4) within each group, with the unbiased std."""
+    centred = centred_advantages(rewards)
+    count = (~rewards.isnan()).sum(-1, keepdim=True)
+    variance = centred.square().sum(-1, keepdim=True) / (count - 1).clamp(min=1)
+    return centred / (variance.sqrt() + 1e-4)
+
+
+# Policy losses: one value a token.
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a policy loss may use. Log-probabilities are [completions, tokens], and 0 in padding."""
+
+    policy: Tensor  # under the weights being trained: the only one with a gradient
+    old: Tensor  # under the weights that drew the completions
+    reference: Tensor  # under the weights that the run began with
+    mask: Tensor  # true for real tokens
+    advantages: Tensor  # [completions, 1]
+
+
+def bounded_exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """-min(ratio * A, clip(ratio, 1 - low, 1 + high) * A), and where the clip took the gradient away."""
+    free, bounded = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(free, bounded), bounded < free
+
+
+def token_ratio_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """GRPO: clip each token's ratio policy / old."""
+    return clipped(bounded_exp(tokens.policy - tokens.old), tokens.advantages, low, high)
+
+
+def sequence_ratio_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """GSPO: clip one ratio for the whole completion, the geometric mean of its tokens' ratios."""
+    log_ratios = (tokens.policy - tokens.old) * tokens.mask
+    mean = log_ratios.sum(-1, keepdim=True) / tokens.mask.sum(-1, keepdim=True).clamp(min=1)
+    return clipped(bounded_exp(mean), tokens.advantages, low, high)
+
+
+def capped_weight_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+    """CISPO: -min(ratio, high) * A * log policy. The ratio is only a weight, so every token keeps a gradient."""
+    ratio = bounded_exp(tokens.policy - tokens.old).detach()
+    return -ratio.clamp(max=high) * tokens.advantages * tokens.policy, ratio > high
+
+
+# Weights: lengths [completions] of the whole batch -> the weight of each completion's tokens.
+# They are fixed before the batch is cut into pieces, so the loss does not depend on the cut.
+
+
+def mean_of_completions(lengths: Tensor, max_new_tokens: int) -> Tensor:
+    """Every completion counts the same, so the tokens of a long one count less."""
+    return 1 / (len(lengths) * lengths.clamp(min=1))
+
+
+def mean_of_tokens(lengths: Tensor, max_new_tokens: int) -> Tensor:
+    """Every token counts the same."""
+    return 1 / lengths.sum().clamp(min=1).expand_as(lengths)
+
+
+def constant_weight(lengths: Tensor, max_new_tokens: int) -> Tensor:
+    """Every token counts the same, and the same in every batch."""
+    return torch.full(lengths.shape, 1 / (len(lengths) * max_new_tokens))
+
+
+Advantages = Callable[[Tensor], Tensor]
+PolicyLoss = Callable[[Tokens, float, float], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """The defaults are GRPO as in DeepSeekMath."""
+
+    advantages: Advantages = normalised_advantages
+    policy_loss: PolicyLoss = token_ratio_loss
+    weights: Callable[[Tensor, int], Tensor] = mean_of_completions
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    ignore_cut_off: bool = False  # leave completions that ran into max_new_tokens out of the loss
+
+
+ALGORITHMS = {
+    "grpo": Algorithm(),
+    "dr_grpo": Algorithm(advantages=centred_advantages, weights=constant_weight),
+    "dapo": Algorithm(weights=mean_of_tokens, clip_high=0.28, ignore_cut_off=True),
+    "gspo": Algorithm(policy_loss=sequence_ratio_loss, clip_low=3e-4, clip_high=4e-4),
+    "cispo": Algorithm(policy_loss=capped_weight_loss, weights=mean_of_tokens, clip_high=5.0),
+}
+
+
+def k3(policy: Tensor, reference: Tensor) -> Tensor:
+    """r - log r - 1 with r = reference / policy: an estimate of KL(policy || reference) that is never negative."""
+    log_ratio = (reference - policy).clamp(max=MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
+
+
+def objective(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, Tensor]:
+    """These completions' part of the loss; and, for the record, their tokens' [KL, -log p, clipped, 1] summed."""
+    policy_loss, was_clipped = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
+    kl = k3(tokens.policy, tokens.reference)
+    loss = (weights[:, None] * (policy_loss + beta * kl) * tokens.mask).sum()
+    sums = [(value * tokens.mask).sum() for value in (kl, -tokens.policy, was_clipped, 1.0)]
+    return loss, torch.stack(sums).detach()

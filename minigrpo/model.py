@@ -1,0 +1,145 @@
+"""One decoder for Granite, Llama, Qwen2 and Qwen3. The caller's positions and mask decide what a sequence is."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A Llama, and the few values by which the other three differ from it."""
+
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    context: int
+    norm_eps: float
+    rope_theta: float
+    tied_head: bool
+    # Llama 3: factor, low and high frequency factors, original context
+    rope_scaling: tuple[float, float, float, float] | None = None
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3
+    # Granite
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # None is 1/sqrt(head_width)
+    residual_scale: float = 1.0
+    logit_divisor: float = 1.0
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keys and values of earlier tokens, and the slots that this forward pass writes."""
+
+    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]
+    slots: Tensor  # [tokens]
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Store the new keys and values, and return those in the first `length` slots."""
+        self.entries[layer, 0].index_copy_(2, self.slots, keys)
+        self.entries[layer, 1].index_copy_(2, self.slots, values)
+        return self.entries[layer, 0, :, :, :length], self.entries[layer, 1, :, :, :length]
+
+
+def rope_frequencies(arch: Architecture) -> Tensor:
+    """Radians per position for each pair of channels. Llama 3 slows the slow ones down by `factor`."""
+    frequencies = 1.0 / arch.rope_theta ** (torch.arange(0, arch.head_width, 2, device="cpu") / arch.head_width)
+    if arch.rope_scaling is None:
+        return frequencies
+    factor, low, high, original_context = arch.rope_scaling
+    turns = original_context * frequencies / (2 * math.pi)
+    return torch.lerp(frequencies / factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of channels (i, i + head_width/2) by its angle. The first half of `sin` comes negated."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.arch, self.layer = arch, layer
+        self.qkv = nn.Linear(arch.width, (arch.heads + 2 * arch.kv_heads) * arch.head_width, bias=arch.qkv_bias)
+        self.out = nn.Linear(arch.heads * arch.head_width, arch.width, bias=False)
+        self.q_norm = nn.RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
+        arch = self.arch
+        rows, tokens, _ = x.shape
+        qkv = self.qkv(x).view(rows, tokens, -1, arch.head_width).transpose(1, 2)
+        q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)  # [rows, heads, tokens, head_width]
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        if cache is not None:
+            k, v = cache.extend(self.layer, k, v, length=bias.shape[-1])
+        # Heads that share keys are stacked as more queries of one head, so no key is copied or read twice.
+        q = q.reshape(rows, arch.kv_heads, -1, arch.head_width)
+        y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
+        y = y.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
+        return self.out(y.flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.residual_scale = arch.residual_scale
+        self.attention_norm = nn.RMSNorm(arch.width, arch.norm_eps)
+        self.attention = Attention(arch, layer)
+        self.mlp_norm = nn.RMSNorm(arch.width, arch.norm_eps)
+        self.gate_up = nn.Linear(arch.width, 2 * arch.mlp_width, bias=False)
+        self.down = nn.Linear(arch.mlp_width, arch.width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
+        x = x + self.residual_scale * self.attention(self.attention_norm(x), cos, sin, bias, cache)
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
+        return x + self.residual_scale * self.down(F.silu(gate) * up)
+
+
+class Model(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch = arch
+        self.embedding = nn.Embedding(arch.vocabulary, arch.width)
+        self.blocks = nn.ModuleList(Block(arch, layer) for layer in range(arch.layers))
+        self.norm = nn.RMSNorm(arch.width, arch.norm_eps)
+        self.head = nn.Linear(arch.width, arch.vocabulary, bias=False)
+        if arch.tied_head:
+            self.head.weight = self.embedding.weight
+        self.frequencies = rope_frequencies(arch)  # not a buffer: a cast to bf16 would ruin them
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def forward(self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
+        """Hidden states [rows, tokens, width] of `tokens` at `positions`, both [rows, tokens].
+
+        `mask` [rows, tokens, slots] is true where a token may look. Without a cache the slots are the tokens.
+        """
+        x = self.embedding(tokens) * self.arch.embedding_scale
+        self.frequencies = self.frequencies.to(x.device)
+        angles = positions[:, None, :, None] * self.frequencies  # [rows, 1, tokens, head_width/2]
+        cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
+        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
+        bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)
+        bias = bias[:, None].repeat(1, 1, self.arch.heads // self.arch.kv_heads, 1)
+        for block in self.blocks:
+            x = block(x, cos, sin, bias, cache)
+        return self.norm(x)
+
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """fp32 logits [..., vocabulary]. Apart from `forward`, so that callers pay only for the tokens they need."""
+        return self.head(hidden).float().div_(self.arch.logit_divisor * temperature)
+
+    def empty_cache(self, rows: int, slots: int) -> Tensor:
+        """Entries for a `Cache`. Zeros, because a masked slot is still multiplied, and 0 * NaN is NaN."""
+        arch = self.arch
+        return self.head.weight.new_zeros(arch.layers, 2, rows, arch.kv_heads, slots, arch.head_width)

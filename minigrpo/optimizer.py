@@ -1,0 +1,70 @@
+"""AdamW on fp32 weights, for a model that may compute in bf16.
+
+bf16 has 8 bits of precision, so an update of 1e-6 to a weight of 0.05 would round away. The optimiser therefore owns
+the true weights, and the model holds their rounded copy. Every buffer is allocated once.
+"""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from . import processes
+from .config import Config
+from .errors import UserError
+from .model import Model
+
+
+class Optimizer:
+    def __init__(self, model: Model, config: Config) -> None:
+        """Take over the fp32 `model`'s weights. After this the model may be cast to bf16."""
+        self.model, self.config = model, config
+        self.weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        for weight, parameter in zip(self.weights.values(), model.parameters(), strict=True):
+            weight.grad = torch.zeros_like(weight)
+            parameter.register_post_accumulate_grad_hook(partial(move_gradient, weight.grad))
+        self.gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        self.adamw = torch.optim.AdamW(self.weights.values(), weight_decay=config.weight_decay, fused=True)
+        for weight in self.weights.values():  # AdamW would allocate these in the gaps that step 1 leaves in the heap
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.adamw.state[weight] = {"step": weight.new_zeros(()), **moments}
+
+    def step(self, step: int) -> float:
+        """Apply the gradients gathered since the last call, and return their norm before clipping."""
+        for gradient in self.gradients:
+            processes.add_up(gradient)
+        norm = math.sqrt(torch.stack([gradient.view(-1) @ gradient.view(-1) for gradient in self.gradients]).sum())
+        if not math.isfinite(norm):
+            raise UserError(f"the gradient is {norm} at step {step}, so the run stops; try a lower --learning-rate")
+        if norm > self.config.max_grad_norm:
+            torch._foreach_mul_(self.gradients, self.config.max_grad_norm / norm)
+        self.adamw.param_groups[0]["lr"] = self.config.learning_rate * min(1, step / max(1, self.config.warmup_steps))
+        self.adamw.step()
+        self.adamw.zero_grad(set_to_none=False)
+        self.publish()
+        return norm
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Copy the weights into the model, in place: a captured CUDA graph reads the same memory."""
+        for weight, parameter in zip(self.weights.values(), self.model.parameters(), strict=True):
+            parameter.copy_(weight)
+
+    def state(self) -> dict[str, Tensor]:
+        """The weights and AdamW's moments, under flat names. After writing into them, call `publish`."""
+        return {
+            f"{kind}/{name}": tensor
+            for name, weight in self.weights.items()
+            for kind, tensor in {"weight": weight, **self.adamw.state[weight]}.items()
+        }
+
+
+def move_gradient(total: Tensor, parameter: Tensor) -> None:
+    """Add a gradient to its fp32 total as soon as it is ready, so that the model never holds a full set."""
+    assert parameter.grad is not None
+    # Adding mixed precisions makes an fp32 copy first; in pieces, that copy stays in the CPU's cache.
+    piece = 2**18 if total.is_cpu else total.numel()
+    for into, part in zip(total.view(-1).split(piece), parameter.grad.reshape(-1).split(piece), strict=True):
+        into += part
+    parameter.grad = None

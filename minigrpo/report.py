@@ -1,0 +1,104 @@
+"""report.html: one file that needs no network, made from what is in one or more run folders."""
+
+import base64
+import io
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from .comparison import by_section, headlines, table
+from .data import read_json
+from .folder import read_lines, write_atomically
+
+EXAMPLES = 5  # of fixed rows, and of broken ones
+SMOOTHING = 10  # steps in a running mean
+
+Lines = list[dict[str, Any]]
+
+
+def write_report(folders: list[Path], path: Path) -> Path:
+    runs = {str(folder) if len(folders) > 1 else folder.resolve().name: folder for folder in folders}
+    results = {name: read_json(f / "eval.json") for name, f in runs.items() if (f / "eval.json").exists()}
+    histories = {name: lines for name, f in runs.items() if (lines := list(read_lines(f / "metrics.jsonl")))}
+    jinja = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    page = jinja.get_template("report.html").render(
+        title=" and ".join(runs),
+        sections=[
+            {
+                "name": name,
+                "headlines": list(
+                    zip(headlines(name, parts), [p.get("change", {}) for p in parts.values()], strict=True)
+                ),
+                "table": table(parts),
+                "constants": {part["constant_answer"] for part in parts.values() if "constant_answer" in part},
+            }
+            for name, parts in by_section(results).items()
+        ],
+        trained=bool(histories),
+        plot=base64.b64encode(plot(histories)).decode() if histories and find_spec("matplotlib") else None,
+        smoothing=SMOOTHING,
+        changed=changed_rows(folders[0]) if len(folders) == 1 else {},
+        groups=some_groups(folders[0]) if len(folders) == 1 else [],
+    )
+    write_atomically(path, page)
+    return path
+
+
+def changed_rows(folder: Path) -> dict[str, Lines]:
+    def standing(answer: dict[str, Any]) -> float:
+        return answer["verdict"] == "correct" if answer["verdict"] else answer["reward"] or 0.0
+
+    rows = [row for row in read_lines(folder / "answers.jsonl") if "after" in row]
+    return {
+        "Fixed": [row for row in rows if standing(row["after"]) > standing(row["before"])][:EXAMPLES],
+        "Broken": [row for row in rows if standing(row["after"]) < standing(row["before"])][:EXAMPLES],
+    }
+
+
+def some_groups(folder: Path) -> list[Lines]:
+    """The first, middle and last group that taught something; failing that, flat ones."""
+    samples = read_lines(folder / "samples.jsonl")
+    groups = [list(group) for _, group in groupby(samples, key=lambda line: (line["step"], line["group"]))]
+    groups = [group for group in groups if any(line["advantage"] for line in group)] or groups
+    return [groups[index] for index in sorted({0, len(groups) // 2, len(groups) - 1})] if groups else []
+
+
+def plot(histories: dict[str, Lines]) -> bytes:
+    """The curves as a PNG."""
+    from matplotlib.figure import Figure
+
+    keys = list(dict.fromkeys(key for history in histories.values() for line in history for key in line))
+    rates = [key for key in keys if key.endswith("_rate") and not key.startswith("eval_")]
+    shares = [*rates, "accuracy"] if rates else [key for key in keys if key.startswith("verdict/")] or ["flat_share"]
+    panels = {
+        "reward": ["reward"],
+        "share of completions": shares + ["eval_accuracy"] * ("eval_accuracy" in keys),
+        "KL from the reference": ["kl"],
+        "completion length, tokens": ["completion_length"],
+    }
+    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    for axes, (title, names) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+        for r, (run, history) in enumerate(histories.items()):
+            for n, name in enumerate(names):
+                points = [(line["step"], line.get(name, 0 if "verdict/" in name else None)) for line in history]
+                steps, values = [s for s, v in points if v is not None], [v for _, v in points if v is not None]
+                window = 1 if name.startswith("eval_") else SMOOTHING
+                smooth = [fmean(values[max(0, i + 1 - window) : i + 1]) for i in range(len(values))]
+                if len(names) == 1:
+                    axes.plot(steps, values, color=f"C{r}", alpha=0.25)
+                    axes.plot(steps, smooth, color=f"C{r}", label=run.replace("$", r"\$"))
+                else:
+                    label = name.removeprefix("verdict/").replace("$", r"\$") if r == 0 else None
+                    axes.plot(steps, smooth, color=f"C{n}", linestyle=["-", "--", ":"][r % 3], label=label)
+        styles = " (solid, dashed, dotted: the runs in order)" * (len(names) > 1 and len(histories) > 1)
+        axes.set(title=title + styles, xlabel="step")
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(names) > 1 or len(histories) > 1:
+            axes.legend(fontsize=8, frameon=False)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
+    return png.getvalue()

@@ -1,0 +1,206 @@
+"""A whole run: everything around the loop of trainer.py."""
+
+import gc
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from . import processes, resume as checkpoints
+from .alerts import NOT_GENERALISING, reward_rose
+from .audit import audit
+from .checkpoint import load_model, save_model
+from .comparison import as_text
+from .config import Config
+from .device import DTYPES
+from .errors import RewardError, UserError
+from .evaluate import Evaluation
+from .folder import claim, read_lines, refuse_used, write_atomically, write_lines
+from .grpo import ALGORITHMS, Advantages, PolicyLoss
+from .log import Log, say
+from .optimizer import Optimizer
+from .report import write_report
+from .sampler import Sampler
+from .setup import Setup, prepare
+from .task import Example, Score, Task, load_task
+from .trainer import Trainer
+
+AUDIT_ROWS = 32
+
+
+def train(
+    config: Config,
+    task: Task | None = None,
+    *,
+    advantages: Advantages | None = None,
+    loss: PolicyLoss | None = None,
+    resume: bool = False,
+) -> Path:
+    """Train, evaluate, and return the run's folder.
+
+    `task` stands in for `config.task`. `advantages` and `loss` replace those of the algorithm: grpo.py has their forms.
+    With `resume`, continue the run in `config.out`.
+    """
+    if config.out and not resume:
+        refuse_used(Path(config.out))
+    task = task or load_task(config)
+    setup = prepare(config, task, task.splits())
+    config = setup.config
+    if not setup.splits.get("train"):
+        causes = [f"{e.source}: {e.left_out}" for e in setup.left_out.get("train", [])]
+        raise UserError(f"no row is left to train on ({causes[0]})" if causes else "there is no --data to train on")
+    if resume and not config.out:
+        raise UserError("resuming needs `out`, the folder of the run")
+    done = checkpoints.saved_step(Path(str(config.out)), setup) if resume else 0
+    evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
+
+    with processes.joined(torch.device(config.device)):
+        leader = processes.rank() == 0
+        if config.prompts_per_step < processes.count():
+            raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
+        trainer = build_trainer(setup, advantages, loss)
+        folder = processes.gather([open_folder(setup, trainer.optimizer, resume)] if leader else [])[0]
+        if done:
+            checkpoints.restore(folder, trainer.optimizer)
+        finished = run_steps(trainer, setup, folder, done, evaluation)
+    if not leader:
+        return folder
+
+    del trainer  # evaluation reads model/ back, and can use the optimiser's memory
+    gc.collect()
+    if finished and evaluation:
+        results = evaluation.run(folder, folder / "model")
+        print(as_text({folder.name: results}))
+        change = results["splits"].get("test", {}).get("change")
+        if change and change["difference"] <= 0 and reward_rose(list(read_lines(folder / "metrics.jsonl"))):
+            say(f"warning: {NOT_GENERALISING}.")
+    say(f"model: {folder / 'model'}\nreport: {write_report([folder], folder / 'report.html')}")
+    return folder
+
+
+def build_trainer(setup: Setup, advantages: Advantages | None = None, loss: PolicyLoss | None = None) -> Trainer:
+    c, usual = setup.config, ALGORITHMS[setup.config.algorithm]
+    algorithm = replace(
+        usual,
+        advantages=advantages or usual.advantages,
+        policy_loss=loss or usual.policy_loss,
+        clip_low=c.clip_low,
+        clip_high=c.clip_high,
+    )
+    policy = load_model(setup.base, c.device)
+    optimizer = Optimizer(policy, c)
+    policy.to(DTYPES[c.precision])
+    reference = setup.load(setup.base) if c.beta else None
+    stops = setup.tokenizer.stop_ids
+    sampler = Sampler(policy, stops, c.max_new_tokens, c.temperature, c.token_budget, setup.longest_prompt, c.compile)
+
+    def score(examples: list[Example], completions: list[list[list[int]]]) -> list[list[Score]]:
+        """A reward that fails in one process fails in all, so that the leader saves."""
+        failures, scores = [], []
+        try:
+            scores = setup.score(examples, completions)
+        except RewardError as error:
+            failures.append(error)
+        for failure in processes.gather(failures):
+            raise failure
+        return scores
+
+    return Trainer(c, algorithm, setup.splits["train"], setup.encode, score, policy, reference, sampler, optimizer)
+
+
+def open_folder(setup: Setup, optimizer: Optimizer, resume: bool) -> Path:
+    """Make the run's folder ready, and say what is about to happen."""
+    config = setup.config
+    checkpoints.check_space(Path(config.out or "runs"), optimizer, config)
+    folder = Path(str(config.out)) if resume else claim(config)
+    write_atomically(folder / "config.yaml", config.to_yaml())
+    checkpoints.record_inputs(folder, setup)
+    left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
+    write_lines(folder / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
+
+    shape = f"{config.steps} steps of {config.prompts_per_step} prompts x {config.rollouts_per_prompt} rollouts"
+    say(f"{config.model} on {config.device} in {config.precision}: {config.algorithm}, {shape}")
+    for name, examples in setup.splits.items():
+        causes = "".join(f", {count} left out because {cause}" for cause, count in setup.causes(name).items())
+        say(f"{name}: {len(examples)} rows{causes}")
+    say(f"writing to {folder}")
+    if setup.task.probes(setup.splits["train"][0]).right is not None:
+        try:
+            if (result := audit(setup.task, setup.splits["train"], AUDIT_ROWS)).failures:
+                say(f"warning: the audit {result.verdict()}")
+        except RewardError as error:
+            say(f"warning: in the audit, {error}")
+    return folder
+
+
+def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None) -> bool:
+    """Take the steps after `done`, then save. False if a signal ended the run early. Only the leader writes."""
+    config, leader, saved, failure = setup.config, processes.rank() == 0, done, None
+    again = shlex.join([*launcher(), "--resume", str(folder)])
+    with stop_requests() as stop:
+        with ExitStack() as stack:
+            log = Log(folder, setup, done, stack) if leader else None
+            try:
+                for step in trainer.steps(first=done + 1):
+                    done, held_out = step.number, {}
+                    try:
+                        if log and evaluation and config.eval_every and done % config.eval_every == 0:
+                            held_out = evaluation.glance(trainer.policy)
+                    finally:
+                        if log:
+                            log.record(step, held_out)
+                    if leader and config.save_every and done % config.save_every == 0:
+                        checkpoints.save(folder, trainer.optimizer, saved := done)
+                    if any(processes.gather([stop.is_set()])):
+                        break
+            except RewardError as error:
+                failure = error
+        if leader and done > saved:
+            checkpoints.save(folder, trainer.optimizer, done)
+        if leader and done:
+            for stale in ("eval.json", "answers.jsonl"):
+                (folder / stale).unlink(missing_ok=True)
+            save_model(trainer.optimizer.weights, setup.base, folder / "model")
+        processes.gather([])  # nobody leaves before the leader has saved: torchrun would end it
+    if failure:
+        raise RewardError(f"{failure}\nThe run is saved after step {done}. Fix the reward, then: {again}") from failure
+    if leader and done < config.steps:
+        say(f"stopped and saved after step {done}. To continue: {again}")
+    return done == config.steps
+
+
+def launcher() -> list[str]:
+    """How this user starts training."""
+    script = sys.argv[0]
+    if Path(script).name != "train.py":
+        return ["minigrpo-train"]
+    return (
+        ["python", script] if processes.count() == 1 else ["torchrun", f"--nproc-per-node={processes.count()}", script]
+    )
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a request to stop after this step. A second Ctrl-C stops at once."""
+    stop = threading.Event()
+
+    def request(number: int, _: object) -> None:
+        if stop.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.set()
+        os.write(2, b"\nfinishing this step, then saving; Ctrl-C again quits without saving\n")
+
+    in_main = threading.current_thread() is threading.main_thread()  # no other may handle signals
+    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,68 @@
+"""Calls a task's reward and checks what comes back, so that a fault is named and never trained on."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from .errors import RewardError, UserError
+from .task import Example, Score, Task
+
+
+def checked_scores(task: Task, examples: list[Example], completions: list[str]) -> list[Score]:
+    name = f"the reward {type(task).__name__}"
+    try:
+        scores = list(task.score(examples, completions))
+    except Exception as error:
+        cause = str(error) if isinstance(error, UserError) else f"{name} raised {type(error).__name__}: {error}"
+        raise RewardError(f"{cause} ({culprit(task, examples, completions)})") from error
+    if len(scores) != len(examples):
+        counts = f"{len(scores)} scores for {len(examples)} completions"
+        raise RewardError(f"{name} returned {counts} (the batch begins with {examples[0].source})")
+    checked = []
+    for example, score in zip(examples, scores, strict=True):
+        score = score if isinstance(score, Score) else Score(score)
+        try:
+            reward = None if score.reward is None else finite(score.reward)
+            checked.append(replace(score, reward=reward, metrics={k: finite(v) for k, v in score.metrics.items()}))
+        except ValueError as error:
+            raise RewardError(f"{name} {error} (at {example.source})") from error
+    return checked
+
+
+def finite(value: object) -> float:
+    if not hasattr(value, "__float__") or not math.isfinite(number := float(value)):
+        raise ValueError(f"returned {value!r:.80}, which is not a finite number")
+    return number
+
+
+def culprit(task: Task, examples: list[Example], completions: list[str]) -> str:
+    """Find the row on which a batch failed, by scoring each alone."""
+    for example, completion in zip(examples, completions, strict=True):
+        try:
+            task.score([example], [completion])
+        except Exception:
+            return f"at {example.source}"
+    return f"the batch begins with {examples[0].source}"
+
+
+def measures(scores: Sequence[Score]) -> dict[str, list[float]]:
+    """Each measure's values: accuracy where there are verdicts, the reward, and the task's own metrics."""
+    values: dict[str, list[float]] = {}
+    if any(score.verdict for score in scores):
+        values["accuracy"] = [float(score.verdict == "correct") for score in scores]
+    for score in scores:
+        for name, value in {"reward": score.reward, **score.metrics}.items():
+            if value is not None:
+                values.setdefault(name, []).append(value)
+    return values
+
+
+def means(scores: Sequence[Score]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in measures(scores).items()}
+
+
+def top_answer_share(scores: Sequence[Score], completions: Sequence[str]) -> float:
+    answers = Counter(score.answer or text.strip() for score, text in zip(scores, completions, strict=True))
+    return max(answers.values()) / len(completions)

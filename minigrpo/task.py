@@ -1,0 +1,179 @@
+"""What a task is, and how one is found by name or path. Nothing here needs torch."""
+
+import importlib
+import importlib.util
+import pkgutil
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import rewards
+from .config import Config
+from .data import Row, read_rows
+from .errors import UserError, unknown
+
+Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no template
+
+
+@dataclass(frozen=True)
+class Example:
+    messages: Prompt
+    row: dict[str, Any] = field(default_factory=dict)
+    left_out: str = ""  # why it cannot teach, as "cause" or "cause: detail"; such examples are counted and listed
+
+    @property
+    def source(self) -> str:
+        """How a message names this example."""
+        return getattr(self.row, "source", "") or f"the row {str(self.row or self.messages)[:120]}"
+
+    @property
+    def text(self) -> str:
+        return self.messages if isinstance(self.messages, str) else "\n\n".join(m["content"] for m in self.messages)
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None  # None is "does not apply"
+    verdict: str = ""  # accuracy is the share that is "correct"
+    reason: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)  # each is averaged over the scores that have it
+    answer: str = ""  # the completion in a standard form, for counting equal answers
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Answers to one example, with which the audit tests the reward."""
+
+    right: str | None = None
+    near_misses: Sequence[str] = ()  # well formed, with one mistake of content
+    cheats: Sequence[str] = ()  # answers that ignore the question
+
+
+class Completion(str):
+    """A completion's text, which also carries the ids that were sampled."""
+
+    ids: Sequence[int] = ()
+
+
+class Task:
+    """Write `score`, and either `splits` (to bring your own examples) or `examples` (to read them from --data)."""
+
+    learning_rate = 3e-6
+    max_new_tokens = 128
+    text_columns: Sequence[str] = ("prompt",)  # a data file must have one of these
+    other_columns: Sequence[str] = ()
+    holdout_column = ""  # rows that share this column's value are held out together
+
+    def __init__(self, config: Config | None = None) -> None:
+        self.config = config or Config()
+
+    def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        """One score for each pair. In training, an example comes once for every completion in its group."""
+        raise NotImplementedError("a task needs a `score` method")
+
+    def splits(self) -> dict[str, list[Example]]:
+        """`train`, `test` and any further held-out splits."""
+        config = self.config
+        if config.data and config.eval_data:
+            rows = {"train": self.read(config.data), "test": self.read(config.eval_data)}
+        elif config.data:
+            rows = hold_out(self.read(config.data), self.holdout_column, config.holdout, config.seed)
+        elif config.eval_data:
+            rows = {"train": self.built_in().get("train", []), "test": self.read(config.eval_data)}
+        else:
+            rows = self.built_in()
+        if not rows:
+            raise UserError("this task has no rows of its own here, so it needs --data")
+        return {name: self.examples(split) for name, split in rows.items()}
+
+    def built_in(self) -> dict[str, list[Row]]:
+        """The rows to use without --data, by split."""
+        return {}
+
+    def read(self, path: str | Path) -> list[Row]:
+        return read_rows(path, self.text_columns, [*self.other_columns, "completion"])
+
+    def examples(self, rows: list[Row]) -> list[Example]:
+        """One example for each row. By default a row's `prompt` is plain text or a list of chat messages."""
+        examples = []
+        for row in rows:
+            prompt = row.get("prompt")
+            if isinstance(prompt, str) and prompt.startswith("[{"):
+                prompt = row.value("prompt")
+            if not prompt or not is_prompt(prompt):
+                raise row.error('prompt must be text, or a list of {"role": ..., "content": ...} messages')
+            examples.append(Example(prompt, row))
+        return examples
+
+    def probes(self, example: Example) -> Probes:
+        """By default, a row's `completion` is taken as its right answer."""
+        right = example.row.get("completion")
+        return Probes(right if isinstance(right, str) else None)
+
+
+def is_prompt(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (
+        isinstance(prompt, list)
+        and all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt)
+    )
+
+
+def hold_out(rows: list[Row], column: str, share: float, seed: int) -> dict[str, list[Row]]:
+    """Hold out a share of the values in `column` if it has several, else of the rows. One is always left to train on."""
+    keys: list[Any] = [str(row.get(column)).strip().lower() for row in rows]
+    if len(set(keys)) < 2:
+        keys = list(range(len(rows)))
+    distinct = sorted(set(keys))
+    count = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
+    held = set(random.Random(seed).sample(distinct, count))
+    return {
+        "train": [row for row, key in zip(rows, keys, strict=True) if key not in held],
+        "test": [row for row, key in zip(rows, keys, strict=True) if key in held],
+    }
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a user's Python file. It can import the files beside it, but they hide no installed package."""
+    spec = importlib.util.spec_from_file_location(f"minigrpo_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"there is no Python file {path}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"cannot import {path}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def task_file(name: str) -> Path | None:
+    """The user's file that `--task name` means: a path, or rewards/NAME.py in the current folder."""
+    dropped_in = Path("rewards", f"{name}.py")
+    return Path(name) if name.endswith(".py") else dropped_in if dropped_in.is_file() else None
+
+
+def load_task(config: Config) -> Task:
+    """The one `Task` subclass in the module that `task` (or `reward.parser`) names; or the user's reward functions."""
+    name = config.task or config.reward.get("parser")
+    names = [module.name for module in pkgutil.iter_modules(rewards.__path__)]
+    if "functions" in config.reward:
+        if name:
+            raise UserError(f"give either --task {name} or reward functions, not both")
+        module = importlib.import_module(".functions", __package__)
+    elif not name:
+        raise UserError(f"give --task ({', '.join(names)} or a .py file), or --data with --reward FILE.py:NAME")
+    elif path := task_file(str(name)):
+        module = import_file(path)
+    elif name in names:
+        module = importlib.import_module(f"{rewards.__name__}.{name}")
+    else:
+        raise unknown("task", name, names)
+    classes = [c for c in vars(module).values() if isinstance(c, type) and issubclass(c, Task)]
+    classes = [c for c in classes if c.__module__ == module.__name__]
+    if len(classes) != 1:
+        raise UserError(f"{name} must define one subclass of minigrpo.Task, but defines {len(classes)}")
+    return classes[0](config)

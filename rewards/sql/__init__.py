@@ -1,0 +1,167 @@
+"""Text-to-SQL. A query earns nothing until it is right, and then more for being cheap."""
+
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+from minigrpo.config import Config, build, check, setting
+from minigrpo.data import Row, make_row
+from minigrpo.errors import UserError
+from minigrpo.task import Example, Probes, Score, Task
+
+from .builtin import generate
+from .compare import difference
+from .databases import Catalogue, Database
+from .probes import cheats, near_misses
+from .questions import COLUMNS, Question, prompt, read_question
+from .sandbox import Limits, Outcome
+from .syntax import CONSTRAINTS, extract
+from .workers import Workers
+
+
+@dataclass
+class Options:
+    """What `reward:` may set."""
+
+    design: str = setting("gated", "how the stages add up", choices=("gated", "sparse", "additive"))
+    cost: str = setting("steps", "what t measures", choices=("steps", "wall"))
+    steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
+    max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
+    max_seconds: float = setting(5.0, "or more time", above=0)
+    max_rows: int = setting(200_000, "or returns more rows", least=1)
+    max_value_mb: int = setting(10, "or makes a longer value", least=1, most=2000)
+    max_memory_mb: int = setting(256, "or needs more memory in SQLite, or a quarter of this for its result", least=64)
+    workers: int = setting(0, "processes that run queries; 0 is one a core, up to 8", least=0)
+    parser: str = setting("sql", "selects this task in an experiment file", choices=("sql",))
+
+    def __post_init__(self) -> None:
+        check(self, "reward.{key}")
+
+
+def reward(design: str, verdict: str, t: float) -> float:
+    """Out of 100. `sparse` and `additive` are here to be watched failing."""
+    if design == "additive":  # 10 for syntax, 10 for constraints, 20 for running, 60 for the result
+        return {"syntax": 0.0, "constraint": 10.0, "error": 20.0, "wrong": 40.0, "correct": 100.0}[verdict]
+    if verdict != "correct":
+        return 0.0
+    if design == "sparse":
+        return 100.0 * (t <= 1)
+    # Normalising a group magnifies any difference, so costs that are nearly equal must tie.
+    return 40.0 + round(60 / (1 + t))
+
+
+class SqlTask(Task):
+    text_columns = ("question",)
+    other_columns = COLUMNS
+    holdout_column = "db_id"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.options = o = build(Options, config.reward, "reward option")
+        limits = Limits(o.max_steps, o.max_seconds, o.max_rows, o.max_value_mb * 2**20, o.max_memory_mb * 2**20)
+        self.workers = Workers(limits, o.workers)
+        self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
+        weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
+
+    @cached_property
+    def generated(self) -> dict[str, list[Row]]:
+        """The built-in set. It has a seed of its own, so that runs with different seeds take the same test."""
+        return {
+            name: [make_row(row, f"built-in {name} row {number}") for number, row in enumerate(rows, 1)]
+            for name, rows in generate(self.scratch).items()
+        }
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        if self.config.db:
+            return Catalogue(Path(self.config.db), self.scratch)
+        if self.config.data or self.config.eval_data:
+            raise UserError("questions of your own need --db, the database that they are about")
+        return Catalogue(self.scratch, self.scratch)
+
+    def built_in(self) -> dict[str, list[Row]]:
+        return {} if self.config.db else self.generated
+
+    def question(self, row: Row) -> Question:
+        return read_question(row, self.catalogue.find(row))
+
+    def examples(self, rows: list[Row]) -> list[Example]:
+        questions = [self.question(row) for row in rows]
+        prompts = [prompt(row, question) for row, question in zip(rows, questions, strict=True)]
+        distinct = list(dict.fromkeys(questions))
+        flaws = dict(zip(distinct, self.workers.map(self.flaw, distinct), strict=True))
+        return [
+            Example([{"role": "user", "content": text}], row, flaws[question])
+            for text, row, question in zip(prompts, rows, questions, strict=True)
+        ]
+
+    def expected(self, question: Question) -> list[Outcome]:
+        """The right result on the main database, and then on each twin."""
+        if question.expected is not None:
+            columns = range(len(question.expected[0])) if question.ordered and question.expected else ()
+            return [Outcome(rows=list(question.expected), sort_columns=list(columns), reads_table=True)]
+        database = question.database
+        return [self.workers.run(path, question.reference) for path in (database.path, *database.twins)]
+
+    def flaw(self, question: Question) -> str:
+        """Why a question cannot teach, or ""."""
+        main, *twins = self.expected(question)
+        if error := next((outcome.error for outcome in (main, *twins) if outcome.error), ""):
+            return f"the reference fails: {error}"
+        if not main.rows:  # it would pay any query that finds nothing
+            return "the expected result is empty"
+        if broken := [name for name in question.constraints if name in main.broken]:
+            return f"the reference breaks its own constraint: {broken[0]}"
+        return "" if main.reads_table else "the reference reads no table"
+
+    def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        questions = [self.question(example.row) for example in examples]  # type: ignore[arg-type]
+        queries = [extract(completion) for completion in completions]
+        asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
+        for question, sql in zip(questions, queries, strict=True):
+            asked[question.database, sql].add(question)
+        distinct = list(set(questions))
+        expected = dict(zip(distinct, self.workers.map(self.expected, distinct), strict=True))
+
+        def judge_all(key: tuple[Database, str]) -> dict[Question, Score]:
+            """Run one distinct query once on each database that it reaches, and keep only its scores."""
+            database, sql = key
+            outcomes = cache(lambda n: self.workers.run((database.path, *database.twins)[n], sql))
+            return {q: replace(self.judge(q, expected[q], outcomes), answer=sql) for q in asked[key]}
+
+        scores = dict(zip(asked, self.workers.map(judge_all, asked), strict=True))
+        return [scores[q.database, sql][q] for q, sql in zip(questions, queries, strict=True)]
+
+    def judge(self, question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> Score:
+        verdict, reason = stage_reached(question, expected, outcomes)
+        main, options = outcomes(0), self.options
+        t = main.seconds if options.cost == "wall" else main.steps / options.steps_per_unit
+        return Score(reward(options.design, verdict, t), verdict, reason, {"cost": t} if verdict == "correct" else {})
+
+    def probes(self, example: Example) -> Probes:
+        question = self.question(example.row)  # type: ignore[arg-type]
+        right = question.reference or super().probes(example).right
+        return Probes(right, near_misses(right) if right else (), cheats(question.database))
+
+
+def stage_reached(question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> tuple[str, str]:
+    """The verdict and its reason. `outcomes(n)` is the query's outcome on the database of `expected[n]`."""
+    main = outcomes(0)
+    if not main.parsed:
+        return "syntax", main.error
+    if broken := [name for name in question.constraints if name in main.broken]:
+        return "constraint", f"breaks {broken[0]}: {CONSTRAINTS[broken[0]][0]}"
+    if not main.error and not main.reads_table:
+        return "wrong", "reads no table"
+    for n, wanted in enumerate(expected):
+        where = f"on the twin {question.database.twins[n - 1].name}: " if n else ""
+        if outcomes(n).error:
+            return "error", where + outcomes(n).error
+        if problem := difference(outcomes(n).rows, wanted.rows, wanted.sort_columns):
+            return "wrong", where + problem
+    return "correct", f"the expected result, in about {main.steps} steps"

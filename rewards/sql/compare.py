@@ -1,0 +1,52 @@
+"""Whether two query results are the same answer."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+Rows = Sequence[tuple[Any, ...]]
+
+TOLERANCE = 1e-9  # relative; the order of a sum moves the last few digits, a cent in a million is 1e-8
+
+
+def difference(rows: Rows, expected: Rows, sort_columns: Sequence[int] = ()) -> str:
+    """Why `rows` is not the expected result, or "" if it is.
+
+    Results are multisets of rows, with columns compared by position. The `sort_columns` must also come in order.
+    """
+    if len(rows) != len(expected):
+        return f"{count(len(rows), 'row')}, expected {len(expected)}"
+    if rows == expected:
+        return ""
+    if len(rows[0]) != len(expected[0]):
+        return f"{count(len(rows[0]), 'column')}, expected {len(expected[0])}"
+    rows, expected = merge_close_numbers(rows, expected)
+    if surplus := Counter(rows) - Counter(expected):
+        missing = Counter(expected) - Counter(rows)
+        return f"returned {next(iter(surplus))!a:.100}, expected {next(iter(missing))!a:.100}"
+    if any(row[i] != wanted[i] for row, wanted in zip(rows, expected, strict=True) for i in sort_columns):
+        return "the right rows in the wrong order"
+    return ""
+
+
+def merge_close_numbers(a: Rows, b: Rows) -> tuple[Rows, Rows]:
+    """Both results, with each float and the numbers close to it in its column replaced by one of them.
+
+    After that, equality is exact and rows can be counted. Two integers are never merged with each other.
+    """
+    columns = []
+    for column in zip(*a, *b, strict=True):
+        floats = {value for value in column if isinstance(value, float)}
+        merged, first = {}, math.nan
+        for number in sorted({value for value in column if isinstance(value, int | float)}) if floats else ():
+            if not ((first in floats or number in floats) and math.isclose(number, first, rel_tol=TOLERANCE)):
+                first = number
+            merged[number] = first
+        columns.append([merged.get(value, value) for value in column])
+    rows = list(zip(*columns, strict=True))
+    return rows[: len(a)], rows[len(a) :]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

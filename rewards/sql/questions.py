@@ -1,0 +1,84 @@
+"""A data row -> the question that it asks, the prompt for it, and what counts as right."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from minigrpo.data import Row
+from minigrpo.errors import unknown
+
+from .databases import Database
+from .syntax import CONSTRAINTS
+
+COLUMNS = ("query", "SQL", "expected_result", "ordered", "db_id", "constraints", "evidence")
+
+# Of four wordings, the one that served the untrained model best (docs/results.md).
+PROMPT = """Translate the question into a SQLite query for this database.
+
+```sql
+{schema}
+```
+
+{notes}Question: {question}
+
+Reply with the query in one ```sql block."""
+
+
+@dataclass(frozen=True)
+class Question:
+    database: Database
+    constraints: tuple[str, ...]
+    reference: str  # "" when the row gives only its result
+    expected: tuple[tuple[Any, ...], ...] | None  # when given, it decides, on the main database alone
+    ordered: bool
+
+
+def read_question(row: Row, database: Database) -> Question:
+    expected = read_result(row)
+    reference = row.text("query", "SQL", required=False)
+    if expected is None and not reference:
+        raise row.error("the row needs a reference `query` or an `expected_result`")
+    ordered = str(row.get("ordered") or "false").strip().lower()
+    if ordered not in ("true", "yes", "1", "false", "no", "0"):
+        raise row.error(f"ordered must be true or false, not {row['ordered']!r}")
+    return Question(database, read_constraints(row), reference, expected, ordered in ("true", "yes", "1"))
+
+
+def read_constraints(row: Row) -> tuple[str, ...]:
+    """A list of names, or one text that lists them."""
+    given = row.get("constraints") or []
+    items = [str(item) for item in given] if isinstance(given, list) else re.split(r"[,;|\n]", str(given))
+    words = [re.sub(r"[\s-]+", "_", item.strip("[]'\" ").lower()) for item in items]
+    names = [name for word in words for name in re.split(r"_(?=no_)", word) if name]
+    for name in names:
+        if name not in CONSTRAINTS:
+            raise row.error(unknown("constraint", name, CONSTRAINTS))
+    return tuple(dict.fromkeys(names))
+
+
+def read_result(row: Row) -> tuple[tuple[Any, ...], ...] | None:
+    """A list of rows, each a list or an object; or one bare value."""
+    given = row.value("expected_result")
+    if given is None or given == "":
+        return None
+    items = given if isinstance(given, list) else [given]
+    if len(items) > 1 and not all(isinstance(item, list | dict) for item in items):
+        raise row.error("expected_result could be one row or one column; write [[1, 2]] or [[1], [2]]")
+    rows = tuple(tuple(r.values() if isinstance(r, dict) else r if isinstance(r, list) else [r]) for r in items)
+    if len({len(r) for r in rows}) > 1 or () in rows or not all(is_value(value) for r in rows for value in r):
+        raise row.error("the rows of expected_result must be equally long, and hold only numbers, text and null")
+    return rows
+
+
+def is_value(value: Any) -> bool:
+    if isinstance(value, int):
+        return abs(value) <= 2**63
+    return value is None or isinstance(value, str) or (isinstance(value, float) and not math.isnan(value))
+
+
+def prompt(row: Row, question: Question) -> str:
+    evidence = row.text("evidence", required=False)
+    notes = [f"Hint: {evidence}"] * bool(evidence) + [CONSTRAINTS[name][0] for name in question.constraints]
+    text = "".join(f"{note}\n" for note in notes)
+    return PROMPT.format(schema=question.database.schema, notes=text, question=row.text("question"))

@@ -1,0 +1,130 @@
+"""Runs one untrusted query, read-only and within limits. This is the code of a worker process."""
+
+import pickle
+import sqlite3
+import sys
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from . import syntax
+from .databases import connect
+
+STEPS_PER_TICK = 100  # each tick is a call into Python, which costs as much as several steps
+
+# Functions of their arguments alone (and of today's date, which real references use). Not: random, zeroblob, changes,
+# load_extension, or anything that a later SQLite adds.
+FUNCTIONS = frozenset(
+    """
+    abs char coalesce concat concat_ws format glob hex if ifnull iif instr length like likelihood likely lower ltrim max
+    min nullif octet_length printf quote replace round rtrim sign soundex substr substring trim typeof unhex unicode
+    unlikely upper avg count group_concat string_agg sum total median row_number rank dense_rank percent_rank cume_dist
+    ntile lag lead first_value last_value nth_value date time datetime julianday strftime timediff unixepoch
+    current_date current_time current_timestamp acos acosh asin asinh atan atan2 atanh ceil ceiling cos cosh degrees
+    exp floor ln log log10 log2 mod pi pow power radians sin sinh sqrt tan tanh trunc -> ->> json json_array
+    json_array_length json_extract json_group_array json_group_object json_object json_quote json_type json_valid
+    """.split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    steps: int
+    seconds: float
+    rows: int
+    value_bytes: int
+    memory_bytes: int
+
+
+@dataclass
+class Outcome:
+    parsed: bool = True
+    error: str = ""  # why it did not parse, or did not run
+    broken: list[str] = field(default_factory=list)  # every constraint that it breaks, asked for or not
+    rows: list[tuple[Any, ...]] = field(default_factory=list)
+    sort_columns: list[int] = field(default_factory=list)
+    reads_table: bool = False
+    steps: int = 0
+    seconds: float = 0.0
+
+
+def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
+    """Opening read-only still allows ATTACH, VACUUM INTO, PRAGMA and temporary tables. This allows only reading."""
+    if action == sqlite3.SQLITE_FUNCTION:
+        return sqlite3.SQLITE_OK if str(second).lower() in FUNCTIONS else sqlite3.SQLITE_DENY
+    reading = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
+    return sqlite3.SQLITE_OK if action in reading else sqlite3.SQLITE_DENY
+
+
+@lru_cache(maxsize=32)
+def guarded(path: Path, limits: Limits) -> sqlite3.Connection:
+    connection = connect(path)
+    connection.execute("PRAGMA temp_store = MEMORY")  # a large sort would otherwise write files
+    connection.execute(f"PRAGMA hard_heap_limit = {limits.memory_bytes}")
+    connection.execute("PRAGMA cache_size = -1000")  # kB; the heap limit is for all open databases together
+    connection.execute("SELECT * FROM sqlite_master").fetchall()  # or the first query would pay for reading the schema
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.value_bytes)
+    connection.set_authorizer(authorize)
+    return connection
+
+
+parse = lru_cache(maxsize=8)(syntax.parse)  # a right query comes again for each twin
+
+
+def run(path: Path, sql: str, limits: Limits) -> Outcome:
+    try:
+        tree = parse(sql)
+    except ValueError as error:
+        return Outcome(parsed=False, error=str(error))
+    outcome = Outcome(broken=[name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)])
+    try:
+        names = execute(guarded(path, limits), sql, limits, outcome)
+        outcome.sort_columns = syntax.sort_columns(tree, names)
+    except MemoryError:
+        outcome.error = f"needs more than {limits.memory_bytes // 2**20} MB of memory"
+    except (sqlite3.Error, ValueError, RecursionError) as error:
+        outcome.error = f"more than {limits.steps} steps" if outcome.steps > limits.steps else str(error)[:200]
+    if outcome.error:
+        outcome.rows = []
+    return outcome
+
+
+def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: Outcome) -> list[str]:
+    """Fill in the outcome's rows and cost, and return the column names."""
+
+    def tick() -> bool:
+        outcome.steps += STEPS_PER_TICK
+        return outcome.steps > limits.steps
+
+    connection.set_progress_handler(tick, STEPS_PER_TICK)
+    started, size = time.perf_counter(), 0
+    with closing(connection.execute(sql)) as cursor:
+        names = [column[0] for column in cursor.description]
+        for row in cursor:
+            outcome.rows.append(row)
+            size += sum(map(sys.getsizeof, row))
+            if len(outcome.rows) > limits.rows:
+                raise ValueError(f"more than {limits.rows} rows")
+            if size > limits.memory_bytes // 4:  # the result is copied on its way to the trainer
+                raise MemoryError
+    outcome.seconds = time.perf_counter() - started
+    connection.set_progress_handler(None, 0)
+    # The compiled program shows what is really opened, whatever the text names. Page 1 is the schema.
+    program = connection.execute(f"EXPLAIN {sql.lstrip('; ')}").fetchall()
+    outcome.reads_table = any(op in ("OpenRead", "ReopenIdx") and page != 1 for _, op, _, page, *_ in program)
+    return names
+
+
+def serve() -> None:
+    """Answer pickled `run` calls on standard input, until it closes."""
+    reply: Outcome | None = None  # the first says "ready"
+    try:
+        while True:
+            pickle.dump(reply, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            reply = run(*pickle.load(sys.stdin.buffer))
+    except (EOFError, BrokenPipeError):
+        return

@@ -1,0 +1,86 @@
+"""Worker processes that can be killed.
+
+SQLite's progress handler is silent while a statement is being prepared and inside one long function call, so only
+killing the process enforces a deadline. These are plain subprocesses: `multiprocessing` would run the user's script
+again in each of them, and load torch.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import sandbox
+from .sandbox import Limits, Outcome
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Workers:
+    """Call `run` from inside `map`: each of its threads has a process of its own."""
+
+    def __init__(self, limits: Limits, count: int) -> None:
+        self.limits = limits
+        self.threads = ThreadPoolExecutor(count or min(8, os.cpu_count() or 1))
+        self.processes: dict[int, Any] = {}  # by thread
+        self.deadlines: dict[Any, float] = {}  # by process, while it works
+        closed = threading.Event()
+        threading.Thread(target=watch, args=(self.deadlines, closed), daemon=True).start()
+        weakref.finalize(self, close, self.processes, closed)
+
+    def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+        return list(self.threads.map(function, items))
+
+    def run(self, path: Path, sql: str) -> Outcome:
+        thread = threading.get_ident()
+        if thread not in self.processes or self.processes[thread].poll() is not None:
+            self.processes[thread] = start()
+        process = self.processes[thread]
+        self.deadlines[process] = deadline = time.monotonic() + self.limits.seconds
+        try:
+            pickle.dump((path, sql, self.limits), process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            stop(self.processes.pop(thread))
+            late = time.monotonic() > deadline
+            return Outcome(error=f"took more than {self.limits.seconds:g} s" if late else "it crashed SQLite")
+        finally:
+            del self.deadlines[process]
+
+
+def start() -> Any:
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {sandbox.__name__} import serve; serve()"
+    command = [sys.executable, "-I", "-c", code, *sys.path]
+    # In its own session, Ctrl-C does not reach it and turn the last step's queries into errors.
+    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    pickle.load(process.stdout)  # wait until it is ready, so that starting up counts against no query
+    return process
+
+
+def watch(deadlines: dict[Any, float], closed: threading.Event) -> None:
+    while not closed.wait(0.05):
+        for process, deadline in deadlines.copy().items():
+            if time.monotonic() > deadline:
+                process.kill()
+
+
+def stop(process: Any) -> None:
+    process.kill()
+    with suppress(OSError), process:  # closes its pipes and waits for it
+        pass
+
+
+def close(processes: dict[int, Any], closed: threading.Event) -> None:
+    closed.set()
+    for process in list(processes.values()):
+        stop(process)
