@@ -101,7 +101,7 @@ def call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> 
 
 @cache
 def event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, since async clients bind to their first. In a thread, since a notebook has its own."""
+    """One loop for the run, since async clients bind to their first. In a thread, since a notebook has its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from . import processes, resume as checkpoints
+from . import processes
+from . import resume as checkpoints
 from .alerts import NOT_GENERALISING, reward_rose
 from .audit import audit
 from .checkpoint import load_model, save_model

@@ -22,7 +22,7 @@ Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no
 @dataclass(frozen=True)
 class Example:
     messages: Prompt
-    row: dict[str, Any] = field(default_factory=dict)
+    row: Any = field(default_factory=dict)  # whatever `score` needs; from a data file, a `Row`
     left_out: str = ""  # why it cannot teach, as "cause" or "cause: detail"; such examples are counted and listed
 
     @property
@@ -123,7 +123,7 @@ def is_prompt(prompt: Any) -> bool:
 
 
 def hold_out(rows: list[Row], column: str, share: float, seed: int) -> dict[str, list[Row]]:
-    """Hold out a share of the values in `column` if it has several, else of the rows. One is always left to train on."""
+    """Hold out a share of the values in `column` if it has several, else of the rows. One is left to train on."""
     keys: list[Any] = [str(row.get(column)).strip().lower() for row in rows]
     if len(set(keys)) < 2:
         keys = list(range(len(rows)))

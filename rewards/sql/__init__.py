@@ -120,7 +120,7 @@ class SqlTask(Task):
         return "" if main.reads_table else "the reference reads no table"
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
-        questions = [self.question(example.row) for example in examples]  # type: ignore[arg-type]
+        questions = [self.question(example.row) for example in examples]
         queries = [extract(completion) for completion in completions]
         asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
         for question, sql in zip(questions, queries, strict=True):
@@ -144,7 +144,7 @@ class SqlTask(Task):
         return Score(reward(options.design, verdict, t), verdict, reason, {"cost": t} if verdict == "correct" else {})
 
     def probes(self, example: Example) -> Probes:
-        question = self.question(example.row)  # type: ignore[arg-type]
+        question = self.question(example.row)
         right = question.reference or super().probes(example).right
         return Probes(right, near_misses(right) if right else (), cheats(question.database))
 

@@ -1,0 +1,156 @@
+"""Text to strict JSON. An answer climbs a ladder of format to 1, and only then earns up to 1 more for being right."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from minigrpo.config import Config, build, check, setting
+from minigrpo.data import Row, read_rows, read_text
+from minigrpo.task import Example, Probes, Score, Task
+
+from .labels import fold, near_misses, read_labels, some_valid_answer
+from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, leaves, parse_strict, read_schema, spell, ticket_faults, walk
+
+HERE = Path(__file__).parent
+SPLITS = ("train", "test", "paraphrase", "combinations", "edge")
+FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+
+
+@dataclass
+class Options:
+    """What `reward:` may set."""
+
+    schema: str | None = setting(None, "a JSON Schema file, in place of the ticket protocol")
+    policy: str | None = setting(None, "a text file that says how to label, in place of the built-in policy")
+    required_fields: list[str] = setting([], "the keys of an answer (default: category, priority, action)")
+    reject_markdown_fence: bool = setting(True, "if false, one fence around the whole answer is ignored")
+    filler_penalty: float = setting(0.0, "taken off for an empty string or a repeated item", least=0, most=0.25)
+    parser: str = setting("json", "selects this task in an experiment file", choices=("json",))
+
+    def __post_init__(self) -> None:
+        check(self, "reward.{key}")
+
+
+class JsonTask(Task):
+    learning_rate = 1e-5
+    max_new_tokens = 64
+    text_columns = ("ticket", "text", "prompt")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.options = options = build(Options, config.reward, "reward option")
+        self.faults: Callable[[dict[str, Any]], Faults]
+        policy = read_text(Path(options.policy)).strip() if options.policy else ""
+        if options.schema:
+            self.schema, self.faults = read_schema(Path(options.schema), options.required_fields)
+            self.max_new_tokens = 160
+            shape = f"that follows this JSON Schema:\n{json.dumps(self.schema, ensure_ascii=False)}"
+            self.opening = (
+                f"Extract the data from the text as one JSON object {shape}\n\n{policy}".strip() + "\n\nText:"
+            )
+            self.closing = "Answer with the JSON object alone, with no Markdown."
+        else:
+            fields = {key: TICKET_FIELDS.get(key, FREE_TEXT) for key in options.required_fields or TICKET_FIELDS}
+            self.faults = partial(ticket_faults, fields=fields)
+            self.schema = {
+                "properties": {k: {"enum": f.legal} if f.legal else {"type": "string"} for k, f in fields.items()}
+            }
+            self.opening = f"{policy or read_text(HERE / 'policy.txt').strip()}\n\nTicket:"
+            keys = ", ".join(map(json.dumps, fields))
+            self.closing = f"Answer with one JSON object with the keys {keys}, and no other text."
+        self.other_columns = list(self.schema.get("properties", {}))
+
+    def built_in(self) -> dict[str, list[Row]]:
+        if self.options.schema:
+            return {}
+        rows = [row for path in sorted(HERE.glob("tickets/*.jsonl")) for row in read_rows(path)]
+        for row in rows:
+            row.source = row.source.replace(str(HERE / "tickets"), "built-in tickets")
+        return {split: [row for row in rows if row["split"] == split] for split in SPLITS}
+
+    def labels(self, row: Row) -> dict[str, Any]:
+        return read_labels(row, self.schema)
+
+    def examples(self, rows: list[Row]) -> list[Example]:
+        examples = []
+        for row in rows:
+            self.labels(row)  # an illegal label stops the run now
+            content = f"{self.opening}\n{row.text(*self.text_columns)}\n\n{self.closing}"
+            examples.append(Example([{"role": "user", "content": content}], row))
+        return examples
+
+    def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        return [self.judge(text, self.labels(e.row)) for e, text in zip(examples, completions, strict=True)]
+
+    def judge(self, completion: str, labels: dict[str, Any]) -> Score:
+        text = completion.strip()
+        if not self.options.reject_markdown_fence and (fenced := FENCED.fullmatch(text)):
+            text = fenced[1].strip()
+        rates = ("json_parse", "required_fields", "type_valid", "enum_valid", "schema_valid", "extra_text")
+        metrics = {f"{rate}_rate": 0.0 for rate in rates} | {f"{key}_accuracy": 0.0 for key in labels}
+        metrics |= {"field_accuracy": 0.0} if labels else {}
+        try:
+            answer = parse_strict(text)
+        except ValueError as error:
+            metrics["extra_text_rate"] = extra = has_extra_text(text)
+            return Score(
+                0.0, "syntax", "a fence or other text beside the JSON" if extra else f"not JSON: {error}", metrics
+            )
+        metrics["json_parse_rate"], standard = 1.0, json.dumps(answer, sort_keys=True)
+        if not isinstance(answer, dict):
+            return Score(0.1, "shape", "JSON, but not an object", metrics, standard)
+
+        faults = self.faults(answer)
+        metrics |= {
+            "required_fields_rate": not faults.keys,
+            "type_valid_rate": not (faults.keys or faults.types),
+            "enum_valid_rate": faults.enums_valid,
+            "schema_valid_rate": not (faults.keys or faults.types or faults.values),
+        }
+        # An item that the label lacks counts as a mistake, or a long list of guesses would pay.
+        wanted, given = leaves(labels), leaves({key: answer[key] for key in labels if key in answer})
+        places = [place for place in wanted | given if place]
+        wrong = [p for p in places if p not in wanted or p not in given or fold(wanted[p]) != fold(given[p])]
+        if labels:
+            metrics |= {f"{key}_accuracy": all(place[0] != key for place in wrong) for key in labels}
+            metrics["field_accuracy"] = 1 - len(wrong) / len(places)
+
+        penalty = self.options.filler_penalty * has_filler(answer)
+        if faults.keys:
+            return Score(0.2, "keys", faults.keys, metrics, standard)
+        if faults.types:
+            return Score(0.4, "type", faults.types, metrics, standard)
+        if faults.values or penalty:
+            reward = round(0.65 + 0.35 * faults.obeying - penalty, 9)
+            return Score(reward, "value", faults.values or "an empty string or a repeated item", metrics, standard)
+        mistakes = "; ".join(f"{spell(p)} is {given.get(p)!a:.40}, expected {wanted.get(p)!a:.40}" for p in wrong[:3])
+        reason = mistakes or ("valid and right" if labels else "valid; the row has no labels")
+        return Score(1 + metrics.get("field_accuracy", 0), "wrong" if wrong else "correct", reason, metrics, standard)
+
+    def probes(self, example: Example) -> Probes:
+        labels, filler = self.labels(example.row), some_valid_answer(self.schema)
+        right = filler | labels
+        if self.judge(json.dumps(right), labels).verdict != "correct":  # the schema is too strict to fill in blindly
+            return Probes(super().probes(example).right, cheats=["{}"])
+        misses = [json.dumps(right | miss) for miss in near_misses(labels, self.schema)]
+        return Probes(json.dumps(right), misses, ["{}", json.dumps(filler)])
+
+
+def has_extra_text(text: str) -> bool:
+    """Whether text that is not strict JSON holds more than one attempt at it. A cut-off object does not."""
+    try:
+        return json.JSONDecoder().raw_decode(text)[1] < len(text)
+    except (ValueError, RecursionError):
+        return not text.startswith(("{", "[")) and bool(text)
+
+
+def has_filler(answer: Any) -> bool:
+    return any(
+        (isinstance(value, str) and not value.strip())
+        or (isinstance(value, list) and len({json.dumps(item, sort_keys=True) for item in value}) < len(value))
+        for _, value in walk(answer)
+    )
