@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from .model import Model
 
 ATTENTION_PARITY = 2048  # the row length at which a token's attention takes about as long as the rest of its work
-HEAD_CHUNK = 256  # tokens whose logits exist at one time
+HEAD_CHUNK = 4096  # entries of the vocabulary whose logits exist at one time
 
 
 @dataclass
@@ -114,12 +114,25 @@ def log_probs(model: Model, batch: Batch, completions: Sequence[list[int]], temp
     vocabulary = model.arch.vocabulary
     pairs, asked = (places * vocabulary + targets).to(model.device).unique(return_inverse=True)
     hidden = model(batch.tokens, batch.positions, batch.mask).flatten(0, 1).index_select(0, pairs // vocabulary)
-
-    def head(hidden: Tensor, targets: Tensor) -> Tensor:
-        return model.logits(hidden, temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-
-    # A token's logits are 400 kB. `checkpoint` drops each chunk's and computes them again in the backward pass.
-    chunks = zip(hidden.split(HEAD_CHUNK), (pairs % vocabulary).split(HEAD_CHUNK), strict=True)
-    values = torch.cat([checkpoint(head, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+    values = head_log_probs(model, hidden, pairs % vocabulary, temperature)
     lengths = [len(completions[index]) for index in batch.paths]
     return pad_sequence(list(values.index_select(0, asked).split(lengths)), batch_first=True)
+
+
+def head_log_probs(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """log_softmax(model.logits(hidden, temperature)) at `targets`, a slice of the vocabulary at a time."""
+
+    def part(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        """[2, tokens]: the target's logit if it is in this slice, and the slice's log of summed exponentials."""
+        logits = (hidden.to(weight.dtype) @ weight.T).float() / (model.arch.logit_divisor * temperature)
+        inside = targets.clamp(0, len(weight) - 1)
+        return torch.stack([logits.gather(1, inside[:, None])[:, 0] * (inside == targets), logits.logsumexp(1)])
+
+    hidden = hidden.float()  # so that the slices' gradients add up in fp32
+    # A token's logits are 400 kB in all. `checkpoint` drops each slice's and computes them again in the backward pass.
+    parts = [
+        checkpoint(part, hidden, weight, targets - n * HEAD_CHUNK, use_reentrant=False, preserve_rng_state=False)
+        for n, weight in enumerate(model.head.weight.split(HEAD_CHUNK))
+    ]
+    chosen, totals = torch.stack(parts).unbind(1)
+    return chosen.sum(0) - totals.logsumexp(0)

@@ -40,11 +40,14 @@ def best_precision(device: torch.device) -> str:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the kernel: fresh pages are ten times slower to touch."""
+    """Stop glibc from handing freed tensors back to the kernel: fresh pages are ten times slower to touch.
+
+    Tensors over 32 MB still go back. Kept, their gaps are split by small blocks, and the heap grows at every step.
+    """
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
+        m_trim_threshold, m_mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_mmap_threshold, 32 * 2**20)
         libc.mallopt(m_trim_threshold, -1)
 
 

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from .audit import best_constant
-from .batch import HEAD_CHUNK, pack
+from .batch import pack
 from .comparison import both_correct, change, describe
 from .folder import read_lines, write_atomically, write_lines
 from .general import general_task
@@ -23,7 +23,8 @@ from .stats import interval
 from .task import Example, Score
 
 Groups = list[list[list[int]]]  # [prompt][rollout] -> token ids
-CACHE_PER_BUDGET = 48  # a cached token takes about this much less memory than a token in training
+LOGIT_ROWS = 256  # tokens whose logits exist at one time
+CACHE_PER_BUDGET = 32  # a cached token takes about this much less memory than a token in training
 
 
 class Evaluation:
@@ -121,7 +122,7 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
     temperature = c.temperature if samples else 0.0
     sampler = Sampler(model, setup.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, longest)
     size = CACHE_PER_BUDGET * c.token_budget // (longest + rollouts * c.max_new_tokens)
-    size = max(1, min(size, HEAD_CHUNK // rollouts))
+    size = max(1, min(size, LOGIT_ROWS // rollouts))
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
     groups = {}
     with tqdm(total=len(distinct), desc=label, unit="row", leave=False) as bar:
@@ -140,7 +141,7 @@ def mean_kl(trained: Model, base: Model, setup: Setup, examples: list[Example], 
     for batch in tqdm(pack(sequences, setup.config.token_budget, base.device), desc="KL", leave=False):
         places = torch.cat([path[-len(groups[index][0]) :] for index, path in batch.paths.items()])
         hidden = [model(batch.tokens, batch.positions, batch.mask).flatten(0, 1) for model in (trained, base)]
-        for chunk in places.split(HEAD_CHUNK):
+        for chunk in places.split(LOGIT_ROWS):
             p, q = (model.logits(h[chunk]).log_softmax(-1) for model, h in zip((trained, base), hidden, strict=True))
             total += float((p.exp() * (p - q)).sum())
     return total / sum(len(group[0]) for group in groups)

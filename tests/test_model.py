@@ -1,0 +1,135 @@
+"""The decoder and its folders, against transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from tiny import EOS, SHAPE, write_tokenizer
+
+from minigrpo import UserError
+from minigrpo.checkpoint import load_model, locate, read_architecture, save_model
+from minigrpo.sampler import Sampler
+from minigrpo.tokenizer import Tokenizer
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
+KINDS = {
+    "llama": {"rope_parameters": LLAMA3},
+    "qwen2": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+    "qwen3": {"head_dim": 16},
+    "granitemoehybrid": {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 40,
+        "position_embedding_type": "rope",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+        "mamba_n_heads": 4,
+    },
+}
+CHATS = [
+    [{"role": "user", "content": "Write a query that counts the 12 orders of Zoë in 2024."}],
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "  What is the capital of 日本?\n"}],
+    [{"role": role, "content": "Name a colour."} for role in ("user", "assistant", "user")],
+]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """A tiny model of each kind, saved by transformers in shards."""
+    root = tmp_path_factory.mktemp("kinds")
+    for kind, options in KINDS.items():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SHAPE | options))
+        for parameter in model.parameters():  # biases start at 0 and norms at 1, which would hide a mix-up
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        model.save_pretrained(root / kind, max_shard_size="40KB")
+        write_tokenizer(root / kind)
+    return root
+
+
+def theirs(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def logits(model, ids):
+    causal = torch.ones(1, len(ids), len(ids), dtype=torch.bool).tril()
+    return model.logits(model(torch.tensor([ids]), torch.arange(len(ids))[None], causal))
+
+
+@torch.no_grad()
+def assert_same_as_transformers(folder):
+    model, reference = load_model(folder), theirs(folder)
+    tokenizer, their_tokenizer = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    prompts = [tokenizer.encode(chat) for chat in CHATS]
+    assert prompts == [their_tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in CHATS]
+    greedy = Sampler(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
+    for ids, (completion,) in zip(prompts, greedy, strict=True):
+        torch.testing.assert_close(logits(model, ids), reference(torch.tensor([ids])).logits, atol=1e-3, rtol=0)
+        options = {"do_sample": False, "eos_token_id": list(tokenizer.stop_ids), "pad_token_id": EOS, "use_cache": False}
+        generated = reference.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=16, **options)
+        assert completion == generated[0, len(ids) :].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_logits_and_greedy_completions_are_those_of_transformers(folders, kind):
+    assert (folders / kind / "model.safetensors.index.json").exists()
+    assert_same_as_transformers(folders / kind)
+
+
+@pytest.mark.checkpoint
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_real_checkpoints_give_the_ids_logits_and_greedy_completions_of_transformers(name):
+    assert_same_as_transformers(locate(name))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_transformers_loads_an_export_with_its_head_scalars_and_template(folders, kind, tmp_path):
+    model = load_model(folders / kind)
+    weights = {name: weight.detach().mul_(1.1) for name, weight in model.named_parameters()}
+    save_model(weights, folders / kind, tmp_path / "export")
+    ids = Tokenizer(folders / kind).encode(CHATS[0])
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert exported.apply_chat_template(CHATS[0], add_generation_prompt=True)["input_ids"] == ids
+    loaded = theirs(tmp_path / "export")(torch.tensor([ids])).logits
+    torch.testing.assert_close(logits(model, ids), loaded, atol=1e-3, rtol=0)
+
+
+def edited(folder, tmp_path, drop=None, **changes):
+    copy = shutil.copytree(folder, tmp_path / "edited")
+    config = json.loads((copy / "config.json").read_text()) | changes
+    config.pop(drop, None)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+def test_a_config_of_transformers_4_gives_the_same_architecture(folders, tmp_path):
+    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"}
+    old = edited(folders / "llama", tmp_path, drop="rope_parameters", rope_theta=500.0, rope_scaling=scaling)
+    assert read_architecture(old) == read_architecture(folders / "llama")
+    assert read_architecture(old).rope_scaling == (8, 1, 4, 16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "named"),
+    [
+        ("llama", {"model_type": "gemma"}, "gemma"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"num_hidden_layers": 3}, "layers.2"),
+        ("llama", {"intermediate_size": 64}, "shape"),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "mamba"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts"),
+    ],
+)
+def test_what_would_change_the_logits_is_refused_by_name(folders, tmp_path, kind, change, named):
+    with pytest.raises(UserError, match=named):
+        load_model(edited(folders / kind, tmp_path, **change))

@@ -1,0 +1,209 @@
+"""Whole runs: their folders, their messages, and resuming them."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ROOT, TOY, lines, write_rows
+from safetensors.torch import load_file
+from test_trainer import torchrun
+from toy import Letters
+
+from minigrpo import Score, UserError, resume, train
+from minigrpo.config import read_settings
+
+
+def outcome(folder):
+    """All that a run produced, but for its times."""
+    metrics = [{k: v for k, v in line.items() if "seconds" not in k} for line in lines(folder / "metrics.jsonl")]
+    weights = {name: weight.tolist() for name, weight in load_file(folder / "model" / "model.safetensors").items()}
+    return metrics, lines(folder / "samples.jsonl"), weights
+
+
+@pytest.fixture
+def straight(config, tmp_path):
+    return outcome(train(config(out=tmp_path / "straight")))
+
+
+@pytest.fixture
+def flags(config, tmp_path):
+    (tmp_path / "toy.yaml").write_text(config().to_yaml())
+    return ["--config", tmp_path / "toy.yaml", "--out", tmp_path / "run"]
+
+
+def test_a_run_says_what_it_does_and_writes_its_folder(commands, flags, tmp_path):
+    result, run = commands.train(*flags, "--eval-examples", 5, "--eval-every", 2), tmp_path / "run"
+    assert result.status == 0
+    assert all(text in result.err for text in ("cpu in fp32", "train: 22 rows", f"writing to {run}", "reward=", "kl="))
+    assert "test: accuracy" in result.out and "on 5 rows" in result.out
+    assert {path.name for path in (run / "checkpoint").iterdir()} == {"inputs.json", "state.safetensors"}
+    assert {"before", "after"} < json.loads((run / "eval.json").read_text())["splits"]["test"].keys()
+    metrics = lines(run / "metrics.jsonl")
+    assert ["eval_accuracy" in line for line in metrics] == [False, True, False, True]
+    names = "reward reward_std flat_share loss kl entropy clip_fraction grad_norm completion_length cut_off_share seconds"
+    assert {*names.split(), "sample_seconds", "score_seconds", "learn_seconds"} < metrics[0].keys()
+    samples = lines(run / "samples.jsonl")
+    assert len(samples) == 4 * 4 * 8
+    assert metrics[0]["reward"] == pytest.approx(sum(sample["reward"] for sample in samples[:32]) / 32)
+
+
+def test_a_runs_config_repeats_it_in_a_new_folder(commands, straight, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        assert commands.train("--config", "straight/config.yaml").status == 0
+    assert [outcome(run) for run in Path("runs").iterdir()] == [straight, straight]
+
+
+def test_another_run_is_never_overwritten(commands, straight, flags, tmp_path):
+    result = commands.train(*flags, "--out", tmp_path / "straight", "--seed", 1)
+    assert result.status == 2 and "not empty" in result.err
+    assert outcome(tmp_path / "straight") == straight
+
+
+def test_a_long_prompt_is_left_out_counted_and_listed(commands, flags, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "short"}, {"prompt": "long " * 30}])
+    result = commands.train(*flags, "--data", data, "--eval-data", data, "--max-prompt-tokens", 50, "--eval-examples", 9)
+    assert "train: 1 rows, 1 left out because the prompt is too long" in result.err
+    assert "left out: 1 because the prompt is too long" in result.out
+    assert lines(tmp_path / "run" / "left_out.jsonl")[0]["source"] == f"{data}, line 2"
+    assert {sample["prompt"] for sample in lines(tmp_path / "run" / "samples.jsonl")} == {"short"}
+
+
+def test_advantages_and_loss_can_be_ones_own(config):
+    def loss(tokens, low, high):
+        return tokens.advantages + 0 * tokens.policy, ~tokens.mask
+
+    run = train(config(steps=1), Letters(config()), advantages=lambda rewards: torch.full_like(rewards, 7), loss=loss)
+    assert lines(run / "metrics.jsonl")[0]["loss"] == pytest.approx(7)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_two_steps_and_two_more_equal_four(commands, config, tmp_path, precision):
+    four = outcome(train(config(out=tmp_path / "four", precision=precision, warmup_steps=3)))
+    run = train(config(steps=2, precision=precision, warmup_steps=3))
+    assert commands.train("--resume", run, "--steps", 4).status == 0
+    assert outcome(run) == four
+    assert four[0][2]["kl"] > 0  # a reference reloaded from the trained weights would make this 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_finishes_the_step_saves_and_says_how_to_go_on(commands, config, straight, capsys, number):
+    class Interrupted(Letters):
+        def score(self, examples, completions):
+            os.kill(os.getpid(), number)
+            return super().score(examples, completions)
+
+    run = train(config(), Interrupted(config()))
+    assert f"--resume {run}" in capsys.readouterr().err and len(lines(run / "metrics.jsonl")) == 1
+    commands.train("--resume", run)
+    assert outcome(run) == straight
+
+
+KILL_AT_EVERY_WRITE = """
+import os, signal, sys, torch
+from minigrpo import Config, report, train
+torch.set_num_threads(1)
+torch.optim.AdamW([torch.zeros(1)])  # slow imports, made once and not in every child
+report.find_spec = lambda name: None
+for moment in range(1, 1000):
+    out = f"{sys.argv[3]}/{moment}"
+    if os.fork() == 0:
+        left = [moment]
+        def count(event, arguments):
+            writes = event.startswith(("os.re", "os.rm", "os.mk")) or (event == "open" and arguments[2] & 3)
+            if writes and str(arguments[0]).startswith(out):
+                left[0] -= 1
+                if left[0] == 0:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(count)
+        train(Config(task=sys.argv[1], model=sys.argv[2], out=out, device="cpu", precision="fp32", steps=4,
+                     warmup_steps=0, eval_examples=0, save_every=2))
+        os._exit(0)
+    if not os.WIFSIGNALED(os.wait()[1]):
+        break
+"""
+
+
+def test_after_kill_9_at_any_write_the_run_resumes_as_if_nothing_had_happened(commands, tiny, straight, tmp_path):
+    subprocess.run([sys.executable, "-c", KILL_AT_EVERY_WRITE, TOY, tiny, tmp_path / "killed"], check=True, cwd=ROOT)
+    runs = [path.parent for path in (tmp_path / "killed").glob("*/config.yaml")]
+    assert len(runs) > 30 and any((run / "checkpoint" / "partial" / "state").exists() for run in runs)
+    for run in runs:
+        with (run / "metrics.jsonl").open("a") as file:
+            file.write('{"step": 3, "rew')  # a kill can also land inside a write
+        assert commands.train("--resume", run).status == 0
+        assert outcome(run) == straight, run
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(commands, config, straight, monkeypatch):
+    def half_written(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    run = train(config(steps=2))
+    with monkeypatch.context() as patch:
+        patch.setattr(resume, "save_file", half_written)
+        result = commands.train("--resume", run, "--steps", 4)
+    assert result.status == 2 and "No space left" in result.err
+    commands.train("--resume", run)
+    assert outcome(run) == straight
+
+
+def test_disk_space_is_checked_before_step_1(commands, flags, monkeypatch, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "GB free" in commands.train(*flags).err and not (tmp_path / "run").exists()
+
+
+def test_resuming_refuses_changed_data_and_settings_by_name(commands, config, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": 1}])
+    run = train(config(data=data, steps=1))
+    assert "cannot change --beta" in commands.train("--resume", run, "--beta", 0.5).err
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": 2}])
+    result = commands.train("--resume", run, "--steps", 2)
+    assert result.status == 2 and f"{data} has changed" in result.err
+    assert read_settings(run / "config.yaml")["steps"] == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda scores: 1 / 0, "ZeroDivisionError"),
+        (lambda scores: [Score(float("nan"))] * len(scores), "nan"),
+        (lambda scores: scores[1:], "31 scores for 32"),
+    ],
+)
+def test_a_faulty_reward_stops_the_run_by_name_after_saving(commands, config, straight, tmp_path, fault, named):
+    class Faulty(Letters):
+        calls = 0
+
+        def score(self, examples, completions):
+            self.calls += 1
+            scores = super().score(examples, completions)
+            return fault(scores) if self.calls > 2 else scores
+
+    with pytest.raises(UserError, match=rf"(?s)Faulty.*{named}.*'prompt': 'train .*saved after step 2"):
+        train(config(), Faulty(config()))
+    commands.train("--resume", tmp_path / "run")
+    assert outcome(tmp_path / "run") == straight
+
+
+def test_under_torchrun_one_process_writes_every_group(flags, straight, tmp_path):
+    torchrun(ROOT / "train.py", *flags, "--steps", 2, "--prompts-per-step", 3)
+    samples = lines(tmp_path / "run" / "samples.jsonl")
+    assert [line["step"] for line in lines(tmp_path / "run" / "metrics.jsonl")] == [1, 2]
+    assert [sample["prompt"] for sample in samples] == [sample["prompt"] for sample in straight[1][:48]]
+
+
+def test_tensorboard_gets_the_metrics(config):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = train(config(trackers=["tensorboard"], steps=2))
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward")
+    assert [e.value for e in events] == pytest.approx([line["reward"] for line in lines(run / "metrics.jsonl")])

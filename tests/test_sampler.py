@@ -1,0 +1,98 @@
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from test_batch import as_trees, separately
+
+from minigrpo import sampler
+from minigrpo.checkpoint import load_model
+from minigrpo.sampler import Sampler
+
+PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 9], [8], [1, 2, 3, 4, 5, 6, 7], [4] * 30]
+STOPS = range(40)
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def assert_drawn_from(model, prompts, groups, seed, max_new_tokens, temperature):
+    """Each token is the one that its random number picks under the trainer's probabilities."""
+    noise = 1 - np.random.default_rng(seed).random((max_new_tokens, len(groups) * len(groups[0])), np.float32)
+    pairs = [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
+    for column, (prompt, completion) in enumerate(pairs):
+        last = len(completion) - 1
+        options = [[*completion[:last], token] for token in range(completion[-1] + 1)]
+        with torch.no_grad():
+            masses = [float(v[-1].exp()) for v in as_trees(model, [prompt] * len(options), options, temperature)]
+        assert sum(masses[:-1]) - 1e-5 <= noise[last, column] <= sum(masses) + 1e-5
+
+
+def test_the_sampler_draws_from_the_trainers_distribution(tiny):
+    model = load_model(tiny)
+    assert_drawn_from(model, PROMPTS, Sampler(model, STOPS, 12, 0.7, 16)(PROMPTS, 3, [5]), [5], 12, 0.7)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+def test_sampler_and_trainer_still_agree_after_an_update(trainer, device):
+    loop = trainer(learning_rate=0.05, steps=2, device=device, prompts_per_step=2, rollouts_per_prompt=4)
+    before = loop.sampler([[1], [2]], 4, [1])
+    list(loop.steps())
+    after = loop.sampler([[1], [2]], 4, [1])
+    assert after != before
+    assert_drawn_from(loop.policy, [[1], [2]], after, [1], 6, 1.0)
+
+
+def test_frequencies_match_the_softmax_whatever_the_checkpoint_suggests(tiny, tmp_path, trainer):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"top_k": 1, "top_p": 0.1, "repetition_penalty": 9}))
+    loop = trainer(model=str(folder), temperature=0.6, max_new_tokens=1)
+    counts = Counter(completion[0] for completion in loop.sampler([[1, 2]], 40_000, [0])[0])
+    with torch.no_grad():
+        p = np.array([float(separately(loop.policy, [1, 2], [token], 0.6).exp()) for token in range(272)])
+    assert chisquare([counts[token] for token in range(272)], p / p.sum() * 40_000).pvalue > 0.01
+
+
+def test_a_completion_ends_with_its_first_stop_token_or_at_the_limit(tiny):
+    completions = [c for group in Sampler(load_model(tiny), STOPS, 8, 1.0, 512)(PROMPTS, 8, [0]) for c in group]
+    assert not any(token in STOPS for completion in completions for token in completion[:-1])
+    assert {len(c) for c in completions if c[-1] not in STOPS} == {8}
+    assert len({c[-1] for c in completions if c[-1] in STOPS}) > 5
+
+
+def test_the_seed_decides_the_draws_but_not_the_greedy_answer(tiny):
+    drawn, greedy = (Sampler(load_model(tiny), STOPS, 8, temperature, 512) for temperature in (1.0, 0.0))
+    assert drawn(PROMPTS, 4, [0]) == drawn(PROMPTS, 4, [0]) != drawn(PROMPTS, 4, [1])
+    assert greedy(PROMPTS, 1, [0]) == greedy(PROMPTS, 1, [1])
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_decode_step_reads_nothing_back_to_the_host(tiny, temperature):
+    """Tensors on the meta device have no values, so any read, or any shape that depends on data, raises."""
+    meta = Sampler(load_model(tiny).to("meta"), STOPS, 8, temperature, 512)
+    state = meta.allocate(3, 4, 10)
+    buffers = dict(vars(state))
+    meta.step(state, state.owner.shape[1])
+    assert all(vars(state)[name] is buffer for name, buffer in buffers.items())
+    with pytest.raises(RuntimeError):
+        bool(state.finished.all())
+
+
+def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, monkeypatch):
+    captures = []
+    monkeypatch.setattr(sampler, "cuda_graph", lambda step: captures.append(step()) or step)
+    eager, fixed = (Sampler(load_model(tiny), STOPS, 20, 1.0, 512, longest_prompt=30) for _ in range(2))
+    fixed.decode_eager = fixed.decode_graph
+    for seed, prompts in enumerate([PROMPTS[:3], PROMPTS[2:], PROMPTS[1:4]]):
+        assert fixed(prompts, 4, [seed]) == eager(prompts, 4, [seed])
+    assert len(captures) == 1
+
+
+@cuda
+@pytest.mark.parametrize("compile", [False, True])
+def test_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
+    eager, graph = (Sampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, 30, compile) for _ in range(2))
+    eager.decode_graph = eager.decode_eager
+    for prompts in (PROMPTS[:3], PROMPTS[2:]):
+        assert graph(prompts, 2, [0]) == eager(prompts, 2, [0])

@@ -1,0 +1,76 @@
+"""CI runs this file on both `tokenizers` 0.x and 1.x, so it does not use transformers."""
+
+import json
+
+import pytest
+from tiny import BOS, END, EOS, SCHEMA, TURN, VOCABULARY, write_tokenizer
+
+from minigrpo import UserError
+from minigrpo.checkpoint import locate
+from minigrpo.tokenizer import Tokenizer
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return Tokenizer(write_tokenizer(tmp_path))
+
+
+def test_a_prompt_has_one_start_token_though_template_and_tokenizer_each_add_one(tokenizer):
+    assert tokenizer.encode(user("é")) == [BOS, TURN, *"user\né".encode(), END, TURN, *b"assistant\n"]
+    assert tokenizer.encode("hi") == [BOS, *b"hi"]
+
+
+def test_special_tokens_in_a_users_text_stay_text(tokenizer):
+    text = "<schema> and <|end|></s>"
+    assert tokenizer.encode(user(text)) == [BOS, TURN, *f"user\n{text}".encode(), END, TURN, *b"assistant\n"]
+    assert tokenizer.encode(text) == [BOS, *text.encode()]
+
+
+def test_the_reward_sees_every_token_but_the_final_stop(tokenizer):
+    assert tokenizer.decode([SCHEMA, *b"{}", END]) == "<schema>{}"
+    assert tokenizer.decode([*b"{}", SCHEMA]) == "{}<schema>"
+
+
+def test_an_id_that_only_the_head_has_decodes(tokenizer):
+    assert tokenizer.decode([*b"a", VOCABULARY - 1, *b"b"]) == "ab"
+
+
+def test_stops_are_the_generation_configs_the_tokenizers_and_the_templates(tmp_path):
+    (write_tokenizer(tmp_path) / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
+    assert Tokenizer(tmp_path).stop_ids == {7, 9, EOS, END}
+
+
+def test_template_arguments_reach_the_template(tmp_path):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path), {"enable_thinking": False})
+    assert tokenizer.decode(tokenizer.encode(user("?"))).endswith("assistant now\n")
+
+
+def test_a_template_has_the_helpers_of_transformers(tmp_path):
+    template = "  {% for m in messages %}\n{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+    text = Tokenizer(write_tokenizer(tmp_path, template + "{{ strftime_now('%%') }}")).render(user("<é>") * 2, True)
+    assert text == '{"role": "user", "content": "<é>"}%'
+
+
+@pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ raise_exception('no') }}", "{% if %}"])
+def test_a_template_that_fails_or_leaves_the_sandbox_is_an_error(tmp_path, template):
+    with pytest.raises(UserError, match="chat template"):
+        Tokenizer(write_tokenizer(tmp_path, template))
+
+
+def test_lengths_are_those_of_the_ids_and_huge_prompts_are_over_the_limit(tokenizer):
+    prompts = [user("one <schema>"), "plain", user("")]
+    assert list(tokenizer.lengths(prompts, 100)) == [len(tokenizer.encode(prompt)) for prompt in prompts]
+    assert next(tokenizer.lengths([user("x" * 10**6)], 100)) > 100
+
+
+@pytest.mark.checkpoint
+def test_granites_special_tokens_in_a_question_stay_text():
+    tokenizer, text = Tokenizer(locate("ibm-granite/granite-4.0-350m")), "Is <schema> before <|end_of_text|>?"
+    special = set(tokenizer.special.values())
+    ids = tokenizer.encode(user(text))
+    assert [i for i in ids if i in special] == [i for i in tokenizer.encode(user("plain")) if i in special]
+    assert text in tokenizer.decode(ids)

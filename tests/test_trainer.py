@@ -1,0 +1,160 @@
+"""The loop, on a tiny model."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+import torch
+from conftest import ROOT
+from test_batch import separately
+from test_sampler import cuda
+from tiny import EOS
+
+from minigrpo import Example, UserError
+from minigrpo.grpo import ALGORITHMS
+from minigrpo.trainer import Group
+
+GROUPS = [
+    Group(Example(""), [1, 2, 3], [[4, EOS], [4, 5, 6, EOS], [7] * 6, [EOS]], []),
+    Group(Example(""), [1, 9], [[200, 201, EOS], [8] * 6, [8, EOS], [8, EOS]], []),
+]
+ADVANTAGES = torch.tensor([[1.0, -0.5, 0.3, -0.8], [0.0, 0.0, 0.0, 0.0]])
+
+
+def gradient(loop, advantages=ADVANTAGES):
+    """What `learn` hands to AdamW for GROUPS, with a policy that has left the reference."""
+    torch.manual_seed(0)
+    for weight in loop.reference.parameters():
+        weight += 0.05 * torch.randn_like(weight)
+    seen = []
+    loop.optimizer.adamw.step = lambda: seen.append(torch.cat([g.flatten() for g in loop.optimizer.gradients]))
+    loop.learn(GROUPS, advantages, 1)
+    return seen[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_tiny_model_learns_a_toy_reward(trainer, device, precision):
+    steps = trainer(steps=30, device=device, precision=precision).steps()
+    rewards = [fmean(score.reward for group in step.groups for score in group.scores) for step in steps]
+    assert rewards[0] < 0.25 and fmean(rewards[-3:]) > 0.8
+
+
+def test_the_gradient_is_the_papers_on_the_sampled_ids_and_their_stop_token(trainer):
+    loop = trainer(max_grad_norm=1e9, temperature=0.8, beta=0.5)
+    ours, loss = gradient(loop), 0
+    for group, advantages in zip(GROUPS, ADVANTAGES, strict=True):
+        for completion, advantage in zip(group.completions, advantages, strict=True):
+            policy, reference = (separately(m, group.prompt, completion, 0.8) for m in (loop.policy, loop.reference))
+            kl = (reference - policy).exp() - (reference - policy) - 1
+            loss += (0.5 * kl - advantage * policy).mean() / 8
+    naive = torch.cat([g.flatten() for g in torch.autograd.grad(loss, loop.policy.parameters())])
+    torch.testing.assert_close(ours, naive, atol=1e-6, rtol=1e-4)
+
+
+def test_the_loss_gets_the_ids_that_were_sampled(trainer):
+    loop = trainer(steps=1)
+    sampled = loop.sampler([loop.encode(example) for example in loop.examples_for(1)], 8, (0, 1, 0))
+    loop.learn = lambda groups, *_: {"same": [group.completions for group in groups] == sampled}
+    assert next(loop.steps()).metrics["same"]
+    assert any(128 <= token < 256 for group in sampled for ids in group for token in ids)  # these are no text
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_gradient_does_not_depend_on_the_micro_batches(trainer, algorithm):
+    whole, *cut = (gradient(trainer(algorithm=algorithm, token_budget=budget)) for budget in (512, 12, 1))
+    torch.testing.assert_close(cut, [whole, whole], atol=1e-6, rtol=1e-4)
+
+
+TWO_PROCESSES = """
+import sys, torch
+from test_trainer import gradient
+from minigrpo import Config, load_task, processes
+from minigrpo.run import build_trainer
+from minigrpo.setup import prepare
+with processes.joined(torch.device("cpu")):
+    for skip in (False, True):
+        task = load_task(Config(task="toy.py", model=sys.argv[1], device="cpu", precision="fp32", algorithm="dapo",
+                                skip_flat_groups=skip))
+        result = gradient(build_trainer(prepare(task.config, task, task.splits())))
+        torch.save(result, f"{sys.argv[2]}/{skip}-{processes.rank()}.pt")
+"""
+
+
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, arguments)]
+    subprocess.run(command, check=True, cwd=ROOT / "tests", timeout=200)
+
+
+def test_two_processes_give_the_gradient_of_one_though_one_has_only_a_flat_group(trainer, tiny, tmp_path):
+    torchrun("--no-python", sys.executable, "-c", f"import sys; sys.path.append({str(ROOT)!r}){TWO_PROCESSES}", tiny, tmp_path)
+    for skip in (False, True):
+        one = gradient(trainer(algorithm="dapo", skip_flat_groups=skip))
+        for rank in (0, 1):
+            torch.testing.assert_close(torch.load(tmp_path / f"{skip}-{rank}.pt"), one, atol=1e-6, rtol=1e-4)
+
+
+def test_skipping_flat_groups_drops_only_their_kl_term(trainer):
+    def same(beta):
+        return torch.allclose(*(gradient(trainer(beta=beta, skip_flat_groups=s)) for s in (False, True)), atol=1e-6)
+
+    assert same(1e-12) and not same(0.5)
+    assert not gradient(trainer(skip_flat_groups=True), torch.zeros(2, 4)).any()
+
+
+def test_dapo_ignores_completions_that_were_cut_off(trainer):
+    changed = ADVANTAGES.clone()
+    changed[0, 2] = changed[1, 1] = 5
+    assert torch.equal(gradient(trainer(algorithm="dapo")), gradient(trainer(algorithm="dapo"), changed))
+    assert not torch.allclose(gradient(trainer()), gradient(trainer(), changed))
+
+
+def test_clipping_acts_from_the_second_update(trainer):
+    once, twice = (next(trainer(updates_per_batch=n, learning_rate=0.03).steps()).metrics for n in (1, 2))
+    assert once["clip_fraction"] == 0 < twice["clip_fraction"]
+
+
+def test_an_update_too_small_for_bf16_still_moves_the_weights(trainer):
+    loop = trainer(precision="bf16", learning_rate=1e-6)
+    weight = loop.optimizer.weights["blocks.0.down.weight"]
+    before = weight.clone()
+    next(loop.steps())
+    assert loop.policy.blocks[0].down.weight.dtype == torch.bfloat16
+    assert (weight != before).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_kl_is_0_at_step_1_and_the_reference_stays_put(trainer, precision):
+    loop = trainer(steps=2, precision=precision)
+    before = [weight.clone() for weight in loop.reference.parameters()]
+    first, second = loop.steps()
+    assert first.metrics["kl"] == 0 < second.metrics["kl"]
+    assert all(map(torch.equal, before, loop.reference.parameters()))
+
+
+def test_beta_0_loads_no_reference(trainer):
+    loop = trainer(beta=0)
+    assert loop.reference is None and next(loop.steps()).metrics["grad_norm"] > 0
+
+
+def test_the_learning_rate_warms_up_and_a_long_gradient_is_scaled_down(trainer):
+    loop = trainer(warmup_steps=2, steps=3, learning_rate=0.01)
+    assert [loop.optimizer.adamw.param_groups[0]["lr"] for _ in loop.steps()] == [0.005, 0.01, 0.01]
+    assert float(gradient(trainer(max_grad_norm=0.01)).norm()) == pytest.approx(0.01, rel=1e-4)
+
+
+def test_a_nan_gradient_stops_the_run_before_it_reaches_the_weights(trainer):
+    loop = trainer()
+    loop.algorithm = replace(loop.algorithm, policy_loss=lambda t, *_: (t.policy * torch.nan, t.mask))
+    with pytest.raises(UserError, match="gradient is nan at step 1"):
+        next(loop.steps())
+    assert all(weight.isfinite().all() for weight in loop.optimizer.state().values())
+
+
+def test_every_row_is_seen_once_before_any_is_seen_again(trainer):
+    loop = trainer(prompts_per_step=4)
+    seen = [example.text for step in range(1, 12) for example in loop.examples_for(step)]
+    assert len(set(seen[:22])) == len(set(seen[22:])) == 22 and seen[:22] != seen[22:]
