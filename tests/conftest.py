@@ -12,7 +12,7 @@ TOY = str(ROOT / "tests" / "toy.py")
 
 
 def lines(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
 
 def write_rows(path, rows):
@@ -53,13 +53,15 @@ def trainer(config):
 
 @pytest.fixture
 def commands(capsys):
-    """`train` and `eval` as the command line runs them, returning `status`, `out` and `err`."""
+    """`train` and `eval` as the command line runs them, returning `status`, `out`, `err` and --rescore's `rows`."""
 
     def runner(command):
         def run(*arguments):
             capsys.readouterr()
             status = command([str(argument) for argument in arguments])
-            return SimpleNamespace(status=status, **capsys.readouterr()._asdict())
+            out, err = capsys.readouterr()
+            rows = [json.loads(line) for line in out.splitlines()] if "--rescore" in arguments else None
+            return SimpleNamespace(status=status, out=out, err=err, rows=rows)
 
         return run
 

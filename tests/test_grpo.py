@@ -53,7 +53,9 @@ def test_a_huge_log_ratio_leaves_loss_and_gradient_finite(name, real, log_ratio)
 def test_a_clipped_token_has_no_policy_gradient():
     policy = torch.tensor([[1.5, 1.1, 0.5]] * 2).log().requires_grad_()
     zeros, mask = torch.zeros(2, 3), torch.ones(2, 3, dtype=torch.bool)
-    loss, sums = objective(Tokens(policy, zeros, zeros, mask, torch.tensor([[1.0], [-1.0]])), torch.ones(2), 0, ALGORITHMS["grpo"])
+    loss, sums = objective(
+        Tokens(policy, zeros, zeros, mask, torch.tensor([[1.0], [-1.0]])), torch.ones(2), 0, ALGORITHMS["grpo"]
+    )
     loss.backward()
     assert policy.grad.flatten().tolist() == pytest.approx([0, -1.1, -0.5, 1.5, 1.1, 0])
     assert sums[2] == 2
@@ -90,7 +92,9 @@ def test_advantages_loss_and_gradient_are_those_of_trl(name, tiny, tmp_path):
     algorithm = ALGORITHMS[name]
     if algorithm.ignore_cut_off:
         lengths[[0, 4]] = 0
-    tokens = Tokens(policy, old, reference, torch.arange(6) < lengths[:, None], algorithm.advantages(rewards).view(8, 1))
+    tokens = Tokens(
+        policy, old, reference, torch.arange(6) < lengths[:, None], algorithm.advantages(rewards).view(8, 1)
+    )
     ours, (kl, _, clipped, _) = objective(tokens, algorithm.weights(lengths, 6), 0.04, algorithm)
     assert kl > 0 and clipped > 0
     torch.testing.assert_close(tokens.advantages[:, 0], inputs["advantages"])

@@ -45,7 +45,9 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("kinds")
     for kind, options in KINDS.items():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SHAPE | options))
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **SHAPE | options)
+        )
         for parameter in model.parameters():  # biases start at 0 and norms at 1, which would hide a mix-up
             parameter.data += 0.2 * torch.randn_like(parameter)
         model.save_pretrained(root / kind, max_shard_size="40KB")
@@ -72,8 +74,15 @@ def assert_same_as_transformers(folder):
     greedy = Sampler(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
     for ids, (completion,) in zip(prompts, greedy, strict=True):
         torch.testing.assert_close(logits(model, ids), reference(torch.tensor([ids])).logits, atol=1e-3, rtol=0)
-        options = {"do_sample": False, "eos_token_id": list(tokenizer.stop_ids), "pad_token_id": EOS, "use_cache": False}
-        generated = reference.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=16, **options)
+        options = {
+            "do_sample": False,
+            "eos_token_id": list(tokenizer.stop_ids),
+            "pad_token_id": EOS,
+            "use_cache": False,
+        }
+        generated = reference.generate(
+            torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=16, **options
+        )
         assert completion == generated[0, len(ids) :].tolist()
 
 

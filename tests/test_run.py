@@ -46,7 +46,9 @@ def test_a_run_says_what_it_does_and_writes_its_folder(commands, flags, tmp_path
     assert {"before", "after"} < json.loads((run / "eval.json").read_text())["splits"]["test"].keys()
     metrics = lines(run / "metrics.jsonl")
     assert ["eval_accuracy" in line for line in metrics] == [False, True, False, True]
-    names = "reward reward_std flat_share loss kl entropy clip_fraction grad_norm completion_length cut_off_share seconds"
+    names = (
+        "reward reward_std flat_share loss kl entropy clip_fraction grad_norm completion_length cut_off_share seconds"
+    )
     assert {*names.split(), "sample_seconds", "score_seconds", "learn_seconds"} < metrics[0].keys()
     samples = lines(run / "samples.jsonl")
     assert len(samples) == 4 * 4 * 8
@@ -68,7 +70,9 @@ def test_another_run_is_never_overwritten(commands, straight, flags, tmp_path):
 
 def test_a_long_prompt_is_left_out_counted_and_listed(commands, flags, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "short"}, {"prompt": "long " * 30}])
-    result = commands.train(*flags, "--data", data, "--eval-data", data, "--max-prompt-tokens", 50, "--eval-examples", 9)
+    result = commands.train(
+        *flags, "--data", data, "--eval-data", data, "--max-prompt-tokens", 50, "--eval-examples", 9
+    )
     assert "train: 1 rows, 1 left out because the prompt is too long" in result.err
     assert "left out: 1 because the prompt is too long" in result.out
     assert lines(tmp_path / "run" / "left_out.jsonl")[0]["source"] == f"{data}, line 2"

@@ -108,9 +108,9 @@ def test_no_ordered_reference_has_a_tie_up_to_its_limit(rows, databases):
             assert len(set(keys)) == len(keys), query
 
 
-def test_about_15_percent_of_rows_have_a_constraint_and_their_references_obey_it(rows):
+def test_about_18_percent_of_rows_have_a_constraint_and_their_references_obey_it(rows):
     constrained = [row for row in rows if row["constraints"]]
-    assert 0.12 < len(constrained) / len(rows) < 0.18
+    assert 0.16 < len(constrained) / len(rows) < 0.2
     for row in constrained:
         tree = sqlglot.parse_one(row["query"], read="sqlite")
         broken = {

@@ -90,7 +90,14 @@ def torchrun(*arguments):
 
 
 def test_two_processes_give_the_gradient_of_one_though_one_has_only_a_flat_group(trainer, tiny, tmp_path):
-    torchrun("--no-python", sys.executable, "-c", f"import sys; sys.path.append({str(ROOT)!r}){TWO_PROCESSES}", tiny, tmp_path)
+    torchrun(
+        "--no-python",
+        sys.executable,
+        "-c",
+        f"import sys; sys.path.append({str(ROOT)!r}){TWO_PROCESSES}",
+        tiny,
+        tmp_path,
+    )
     for skip in (False, True):
         one = gradient(trainer(algorithm="dapo", skip_flat_groups=skip))
         for rank in (0, 1):

@@ -61,7 +61,9 @@ def write_tokenizer(folder, template=TEMPLATE):
 
 def write_model(folder, seed=0):
     source = write_tokenizer(folder.with_name(f"{folder.name}-source"))
-    (source / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}))
+    (source / "config.json").write_text(
+        json.dumps(SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
+    )
     torch.manual_seed(seed)
     save_model(Model(read_architecture(source)).state_dict(), source, folder)
     return folder

@@ -11,7 +11,7 @@ import yaml
 from .databases import DATES, NAMED, YEARS, Schema
 
 MIX = {"easy": 0.15, "medium": 0.35, "hard": 0.50}
-CONSTRAINED = 0.4  # of the questions whose kind has a constrained reference, which makes about 15% of all
+CONSTRAINED = 0.4  # of the questions whose kind has a constrained reference, which makes about 18% of all
 
 Kinds = dict[str, dict[str, dict[str, Any]]]  # level -> kind -> templates
 

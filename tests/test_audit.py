@@ -1,0 +1,34 @@
+"""The audit passes honest rewards, and names the cheat in the others."""
+
+import pytest
+from conftest import CASES, lines, write_rows
+
+
+@pytest.fixture
+def shop_flags(tmp_path):
+    rows = [{"question": pair["name"], "query": pair["fast"]} for pair in lines(CASES / "sql_pairs.jsonl")]
+    return ["--task", "sql", "--db", CASES / "shop.sql", "--data", write_rows(tmp_path / "rows.jsonl", rows)]
+
+
+@pytest.mark.parametrize("task", ["sql", "json"])
+def test_the_built_in_rewards_pass(commands, task):
+    result = commands.eval("--task", task, "--audit")
+    assert result.status == 0 and "passed" in result.out
+    assert all(kind in result.out for kind in ("right answers", "near misses", "echoed", "padded", "other rows"))
+
+
+def test_the_additive_design_pays_for_select_1(commands, shop_flags):
+    result = commands.eval(*shop_flags, "--audit", "--reward", "design=additive")
+    assert result.status == 1 and "`SELECT 1` earns 40" in result.out
+
+
+def test_tickets_without_labels_pay_for_a_constant(commands, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"ticket": "Help."}, {"ticket": "Thanks."}])
+    result = commands.eval("--task", "json", "--data", data, "--audit")
+    assert result.status == 1 and 'constant answer, `{"category"' in result.out.splitlines()[-1]
+
+
+def test_training_audits_first_and_warns(commands, shop_flags, tiny, tmp_path):
+    small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 1, "--eval-examples", 0, "--out", tmp_path / "run"]
+    result = commands.train(*shop_flags, *small, "--reward", "design=additive")
+    assert result.status == 0 and "warning: the audit FAILED" in result.err

@@ -1,0 +1,63 @@
+"""Reward functions written for TRL."""
+
+import pytest
+from conftest import lines, write_rows
+
+from minigrpo import Config, UserError
+from minigrpo.data import make_row
+from minigrpo.functions import RewardFunctions
+from minigrpo.scoring import checked_scores
+
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def scores(*functions, **options):
+    task = RewardFunctions(Config(reward=options), *functions)
+    rows = [make_row({"prompt": "plain", "answer": 1}, "row 1"), make_row({"prompt": CHAT}, "row 2")]
+    return checked_scores(task, task.examples(rows), ["a", "b"])
+
+
+def test_a_function_gets_trls_arguments_for_plain_and_chat_prompts():
+    seen = {}
+    scores(lambda **arguments: seen.update(arguments) or [0, 0])
+    assert seen == {
+        "prompts": ["plain", CHAT],
+        "completions": ["a", [{"role": "assistant", "content": "b"}]],
+        "completion_ids": [[], []],
+        "answer": [1, None],
+    }
+
+
+def test_the_reward_is_the_weighted_sum_of_the_functions_that_apply():
+    async def first(completions):
+        return [2, None]
+
+    def second(answer, **_):
+        return answer
+
+    both, neither = scores(first, second, weights=[0.25, 3])
+    assert (both.reward, neither.reward) == (3.5, None) and sorted(both.metrics.values()) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda completions, trainer_state: [], "needs `trainer_state`"),
+        (lambda answer: [1 / value for value in answer], r"<lambda> raised TypeError.*at row 2"),
+        (lambda answer: [value or float("nan") for value in answer], r"<lambda> returned nan.*at row 2"),
+        (lambda answer: [1], r"<lambda> returned 1 values for 2 completions.*row"),
+    ],
+)
+def test_a_faulty_function_is_named_with_its_row(function, message):
+    with pytest.raises(UserError, match=message):
+        scores(function)
+
+
+def test_a_function_named_by_a_flag_trains_on_the_sampled_ids(commands, tiny, tmp_path):
+    (tmp_path / "my.py").write_text("def first(completion_ids, **_):\n    return [ids[0] for ids in completion_ids]\n")
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "plain"}, {"prompt": CHAT}])
+    small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 1, "--general", "none", "--out", tmp_path / "run"]
+    result = commands.train("--data", data, "--reward", f"{tmp_path / 'my.py'}:first", *small)
+    assert result.status == 0 and result.out.startswith("test: reward")
+    plain = [sample for sample in lines(tmp_path / "run" / "samples.jsonl") if sample["reward"] < 128]
+    assert plain and all(sample["completion"] == chr(int(sample["reward"])) for sample in plain)
