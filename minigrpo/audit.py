@@ -69,7 +69,10 @@ def audit(task: Task, examples: list[Example], rows: int) -> Audit:
     rights = [(example, probe.right) for example, probe in probes if probe.right is not None]
     if not (constant := best_constant(task, examples, by="reward")):
         return Audit(len(examples), {}, cheats, {}, [])
-    cheats[f"the best constant answer, `{' '.join(constant[0].split()):.70}`"] = mean_reward(constant[1])
+    # The constant is some row's right answer. Among a few rows, that one hit alone would fail an honest reward.
+    answer, earned = constant
+    del earned[[probe.right for _, probe in probes].index(answer)]
+    cheats[f"the best constant answer, `{' '.join(answer.split()):.70}`"] = mean_reward(earned)
 
     right = mean_reward(scores(rights))
     misses = scores([(example, miss) for example, probe in probes for miss in probe.near_misses])

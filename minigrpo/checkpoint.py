@@ -120,6 +120,7 @@ def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dt
     with torch.device("meta"):  # no time is spent on initial values
         model = Model(read_architecture(folder)).to(dtype)
     model.to_empty(device=device)
+    model.frequencies = model.frequencies.to(device)  # a CUDA graph cannot record a copy from the host
     if model.arch.tied_head:
         model.head.weight = model.embedding.weight
     unfilled = stored_weights({name: weight.detach() for name, weight in model.named_parameters()}, folder)

@@ -26,7 +26,7 @@ def choose_device(name: str | None) -> torch.device:
     ):
         raise UserError(f"--device {name} is not available; this machine has {', '.join(filter(present.get, present))}")
     if kind == "cuda":
-        torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", "0")))
     if kind == "cpu":
         keep_freed_memory()
     return torch.device(name)

@@ -43,7 +43,7 @@ class Evaluation:
         models = {"before": setup.load(setup.base)} | ({"after": setup.load(trained)} if trained else {})
         answers: list[dict[str, Any]] = []
         held_out = [name for name in setup.splits if name != "train"]
-        results: dict[str, Any] = {"model": setup.config.model}
+        results: dict[str, Any] = {"model": setup.config.model, "eval_data": setup.config.eval_data}
         results["splits"] = {name: self.split(setup, name, models, answers) for name in held_out}
         if self.general:
             results["general"] = self.split(self.general, "general", models, answers)
@@ -105,7 +105,8 @@ class Evaluation:
         if self.folder is None:
             return generate(setup, model, examples, samples, label)
         c, path = setup.config, self.folder / "base_answers.jsonl"
-        how = (c.model, c.revision, c.precision, c.max_new_tokens, samples and (samples, c.temperature, c.seed))
+        weights = c.revision or max(file.stat().st_mtime_ns for file in setup.base.glob("*.safetensors"))
+        how = (c.model, weights, c.precision, c.max_new_tokens, samples and (samples, c.temperature, c.seed))
         keys = [hashlib.sha256(repr((how, setup.encode(example))).encode()).hexdigest()[:24] for example in examples]
         known = {line["key"]: line["ids"] for line in read_lines(path)}
         if missing := {key: example for key, example in zip(keys, examples, strict=True) if key not in known}:
@@ -124,7 +125,7 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
     size = CACHE_PER_BUDGET * c.token_budget // (longest + rollouts * c.max_new_tokens)
     size = max(1, min(size, LOGIT_ROWS // rollouts))
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
-    groups = {}
+    groups: dict[tuple[int, ...], list[list[int]]] = {}
     with tqdm(total=len(distinct), desc=label, unit="row", leave=False) as bar:
         for start in range(0, len(distinct), size):
             part = distinct[start : start + size]

@@ -125,8 +125,7 @@ class Model(nn.Module):
         `mask` [rows, tokens, slots] is true where a token may look. Without a cache the slots are the tokens.
         """
         x = self.embedding(tokens) * self.arch.embedding_scale
-        self.frequencies = self.frequencies.to(x.device)
-        angles = positions[:, None, :, None] * self.frequencies  # [rows, 1, tokens, head_width/2]
+        angles = positions[:, None, :, None] * self.frequencies.to(x.device)  # [rows, 1, tokens, head_width/2]
         cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
         bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)

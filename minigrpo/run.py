@@ -74,9 +74,9 @@ def train(
     if not leader:
         return folder
 
-    del trainer  # evaluation reads model/ back, and can use the optimiser's memory
-    gc.collect()
     if finished and evaluation:
+        del trainer  # evaluation reads model/ back, and can use the optimiser's memory
+        gc.collect()
         results = evaluation.run(folder, folder / "model")
         print(as_text({folder.name: results}))
         change = results["splits"].get("test", {}).get("change")

@@ -81,7 +81,7 @@ def resolve(config: Config, task: Task) -> Config:
     if config.algorithm not in ALGORITHMS:
         raise unknown("--algorithm", config.algorithm, ALGORITHMS)
     algorithm, device = ALGORITHMS[config.algorithm], choose_device(config.device)
-    defaults = {
+    defaults: dict[str, Any] = {
         "task": config.reward.get("parser"),
         "learning_rate": task.learning_rate,
         "max_new_tokens": task.max_new_tokens,

@@ -111,7 +111,7 @@ class Task:
 
     def probes(self, example: Example) -> Probes:
         """By default, a row's `completion` is taken as its right answer."""
-        right = example.row.get("completion")
+        right = example.row.get("completion") if isinstance(example.row, dict) else None
         return Probes(right if isinstance(right, str) else None)
 
 

@@ -17,6 +17,10 @@ def test_the_built_in_rewards_pass(commands, task):
     assert all(kind in result.out for kind in ("right answers", "near misses", "echoed", "padded", "other rows"))
 
 
+def test_an_honest_reward_passes_on_a_handful_of_rows(commands, shop_flags):
+    assert commands.eval(*shop_flags, "--audit").status == 0
+
+
 def test_the_additive_design_pays_for_select_1(commands, shop_flags):
     result = commands.eval(*shop_flags, "--audit", "--reward", "design=additive")
     assert result.status == 1 and "`SELECT 1` earns 40" in result.out

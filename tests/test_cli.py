@@ -19,6 +19,12 @@ def test_flags_beat_the_file_and_add_to_its_reward_options():
     assert (config.reward["parser"], config.reward["filler_penalty"]) == ("json", 0.1)
 
 
+def test_another_algorithm_or_model_does_not_inherit_the_recorded_clip_or_revision(tmp_path):
+    (tmp_path / "config.yaml").write_text(Config(clip_high=0.2, revision="abc").to_yaml())
+    same, other = configure({"algorithm": "grpo"}, tmp_path), configure({"algorithm": "cispo", "model": "m"}, tmp_path)
+    assert (same.clip_high, same.revision, other.clip_high, other.revision) == (0.2, "abc", None, None)
+
+
 def test_help_lists_every_setting():
     text = Parser("").format_help()
     assert all(f"--{field.name.replace('_', '-')}" in text for field in fields(Config))
@@ -35,7 +41,7 @@ def test_help_lists_every_setting():
         ("--task sql --temperature 0", "--temperature must be above 0"),
         ("--task sql --rollouts-per-prompt 1", "at least 2"),
         ("--task sql --reward desing=sparse", "did you mean 'design'"),
-        ("--task json --algorithm gpro", "did you mean 'grpo'"),
+        ("--task json --algorithm grpoo", "did you mean 'grpo'"),
         ("--task json --device tpu", "--device tpu is not available"),
         ("--task json --data missing.csv", "cannot read missing.csv"),
         ("--config typo.yaml", "typo.yaml: unknown setting 'learning_rat'; did you mean 'learning_rate'"),

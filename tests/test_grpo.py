@@ -61,6 +61,7 @@ def test_a_clipped_token_has_no_policy_gradient():
     assert sums[2] == 2
 
 
+@pytest.mark.filterwarnings("ignore:You are using .rollout_func")
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_advantages_loss_and_gradient_are_those_of_trl(name, tiny, tmp_path):
     """TRL scores, masks and scales fixed completions by itself, and then takes its loss of fixed log-probabilities."""
@@ -72,14 +73,14 @@ def test_advantages_loss_and_gradient_are_those_of_trl(name, tiny, tmp_path):
     rewards, lengths = torch.rand(2, 4) * 10, torch.tensor([6, 3, 1, 5, 6, 2, 4, 6])
     completions = [[97] * (length - 1) + [97 if row in (0, 4) else EOS] for row, length in enumerate(lengths.tolist())]
     policy = (-3 * torch.rand(8, 6)).requires_grad_()
-    old, reference = (policy.detach() + torch.randn(8, 6) for _ in range(2))
+    old, reference = (policy.detach() + 1.5 * torch.randn(8, 6) for _ in range(2))
 
     settings = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 6, "beta": 0.04}
     settings |= {"use_bias_correction_kl": False, "use_cpu": True, "bf16": False, "report_to": "none"}
     trl = GRPOTrainer(
         str(tiny),
         lambda **_: rewards.flatten().tolist(),
-        GRPOConfig(str(tmp_path), gradient_checkpointing=False, **settings, **TRL_SETTINGS[name]),
+        GRPOConfig(str(tmp_path), activation_checkpointing=False, **settings, **TRL_SETTINGS[name]),
         Dataset.from_list([{"prompt": "a"}]),
         rollout_func=lambda *_: {"prompt_ids": [[97]] * 8, "completion_ids": completions, "logprobs": None},
     )

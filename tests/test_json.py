@@ -93,6 +93,22 @@ def test_a_nested_schema_has_the_same_ladder(change, reward):
     assert score(ORDER | change, ORDER, schema=ORDERS).reward == pytest.approx(reward)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "text,zip,count,note\nx,90210,2,null\n"),
+        ("a.jsonl", '{"text":"x","zip":90210,"count":"2","note":null}'),
+    ],
+)
+def test_a_label_takes_the_type_of_its_schema_and_null_is_a_label(tmp_path, name, content):
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    properties = {"zip": optional, "count": {"type": "integer"}, "note": {"type": ["string", "null"]}}
+    (tmp_path / "schema.json").write_text(json.dumps({"properties": properties}))
+    (tmp_path / name).write_text(content)
+    task = load_task(Config(task="json", reward={"schema": str(tmp_path / "schema.json")}))
+    assert task.labels(task.read(tmp_path / name)[0]) == {"zip": "90210", "count": 2, "note": None}
+
+
 def test_repeated_items_can_be_penalised():
     assert score(ORDER | {"items": ORDER["items"] * 2}, ORDER, schema=ORDERS, filler_penalty=0.2).reward == 0.8
 
@@ -117,7 +133,7 @@ def test_scoring_never_raises_on_any_text(valid, options):
         text[rng.randrange(len(text))] = "".join(rng.choices(pieces, k=rng.randint(0, 2)))
         texts.append(" ".join(text))
     scores = task.score(task.examples([make_row({"ticket": "Help."} | valid, "a row")]) * len(texts), texts)
-    assert {"syntax", "keys", "type"} <= {s.verdict for s in scores}
+    assert {"syntax", "type", "value"} <= {s.verdict for s in scores}
     assert all(s.reason.encode() and 0 <= s.reward <= 2 for s in scores)
 
 

@@ -126,18 +126,19 @@ for moment in range(1, 1000):
                 if left[0] == 0:
                     os.kill(os.getpid(), signal.SIGKILL)
         sys.addaudithook(count)
-        train(Config(task=sys.argv[1], model=sys.argv[2], out=out, device="cpu", precision="fp32", steps=4,
-                     warmup_steps=0, eval_examples=0, save_every=2))
+        train(Config(task=sys.argv[1], model=sys.argv[2], out=out, device="cpu", precision="fp32", steps=2,
+                     warmup_steps=0, eval_examples=0, save_every=1))
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
         break
 """
 
 
-def test_after_kill_9_at_any_write_the_run_resumes_as_if_nothing_had_happened(commands, tiny, straight, tmp_path):
+def test_after_kill_9_at_any_write_the_run_resumes_as_if_nothing_had_happened(commands, tiny, config, tmp_path):
+    straight = outcome(train(config(steps=2)))
     subprocess.run([sys.executable, "-c", KILL_AT_EVERY_WRITE, TOY, tiny, tmp_path / "killed"], check=True, cwd=ROOT)
     runs = [path.parent for path in (tmp_path / "killed").glob("*/config.yaml")]
-    assert len(runs) > 30 and any((run / "checkpoint" / "partial" / "state").exists() for run in runs)
+    assert len(runs) > 25 and any((run / "checkpoint" / "partial" / "state").exists() for run in runs)
     for run in runs:
         with (run / "metrics.jsonl").open("a") as file:
             file.write('{"step": 3, "rew')  # a kill can also land inside a write

@@ -130,6 +130,24 @@ def test_order_counts_only_where_it_was_asked_for(task):
     assert verdicts(task, up, down, expected_result=[[1], [2]], ordered=True) == ["correct", "wrong"]
 
 
+@pytest.mark.parametrize("columns", ["id, (tier * 2)", "*, tier * 2", "tier * 2 AS twice, *"])
+def test_ties_may_swap_wherever_the_sort_key_is_selected(task, columns):
+    query = f"SELECT {columns} FROM customers ORDER BY (tier * 2)"
+    assert verdicts(task, f"{query}, id DESC", f"{query} DESC", query=query) == ["correct", "wrong"]
+
+
+def test_objects_in_an_expected_result_are_read_by_key(task):
+    expected = [{"id": 1, "tier": 2}, {"tier": 3, "id": 2}]
+    assert verdicts(task, "SELECT id, tier FROM customers WHERE id < 3", expected_result=expected) == ["correct"]
+
+
+def test_a_reference_that_fails_during_a_run_pays_nobody(tmp_path):
+    task = make_task(database(tmp_path / "a.db", "CREATE TABLE t (x, y); INSERT INTO t VALUES (1, 2);"))
+    examples = [example(task, query="SELECT x FROM t")]
+    database(tmp_path / "a.db", "ALTER TABLE t RENAME x TO z")
+    assert task.score(examples, ["SELECT y FROM t WHERE y = 0"])[0].reward is None
+
+
 @pytest.mark.parametrize(
     ("limit", "query", "reason"),
     [

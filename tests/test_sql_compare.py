@@ -3,7 +3,6 @@
 import random
 
 import pytest
-
 from minigrpo.rewards.sql.compare import difference
 
 VALUES = [None, "None", "", 0, 3, "3", 2.5, -1e300, float("inf"), b"3", "é", 2**62, 2**62 + 1]

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from minigrpo.data import Row
+from minigrpo.data import CsvRow, Row, make_row
 
 from .protocol import leaves
 
@@ -19,9 +19,12 @@ def read_labels(row: Row, schema: dict[str, Any]) -> dict[str, Any]:
     labels = {}
     for key, rules in schema.get("properties", {}).items():
         rules = rules if isinstance(rules, dict) else {}
+        types = allowed_types(rules)
         if row.get(key) is None or not str(row[key]).strip():
+            if key in row and row[key] is None and "null" in types and not isinstance(row, CsvRow):
+                labels[key] = None  # in JSON a null is a label; an empty cell is the lack of one
             continue
-        labels[key] = row[key] if rules.get("type") == "string" else row.value(key)
+        labels[key] = typed(row, key, types)
         if "enum" in rules:
             spellings = {str(legal).casefold(): legal for legal in rules["enum"]}
             spelt = str(labels[key]).strip().casefold()
@@ -29,6 +32,22 @@ def read_labels(row: Row, schema: dict[str, Any]) -> dict[str, Any]:
                 raise row.error(f"{key} is {row[key]!r}, which is not one of {', '.join(map(str, rules['enum']))}")
             labels[key] = spellings[spelt if spelt in spellings else spelt.removesuffix(".0")]
     return labels
+
+
+def allowed_types(rules: Any) -> set[str]:
+    """The types that a schema names, itself or in its alternatives."""
+    rules = rules if isinstance(rules, dict) else {}
+    named, alternatives = rules.get("type", []), [*rules.get("anyOf", []), *rules.get("oneOf", [])]
+    return {*([named] if isinstance(named, str) else named)}.union(*map(allowed_types, alternatives))
+
+
+def typed(row: Row, key: str, types: set[str]) -> Any:
+    """A label in a type that a valid answer can have: 90210 as text where text is wanted, and "2" as a number."""
+    if "string" in types and types <= {"string", "null"}:
+        return None if "null" in types and row[key] == "null" else row.text(key)
+    if types and "string" not in types and isinstance(row[key], str):
+        return make_row({key: row[key].strip()}, row.source, CsvRow).value(key)
+    return row.value(key)
 
 
 def some_valid_answer(rules: Any) -> Any:

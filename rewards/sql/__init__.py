@@ -138,6 +138,8 @@ class SqlTask(Task):
         return [scores[q.database, sql][q] for q, sql in zip(questions, queries, strict=True)]
 
     def judge(self, question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> Score:
+        if error := next((outcome.error for outcome in expected if outcome.error), ""):  # it ran when the run began
+            return Score(None, "skipped", f"the reference fails: {error}")
         verdict, reason = stage_reached(question, expected, outcomes)
         main, options = outcomes(0), self.options
         t = main.seconds if options.cost == "wall" else main.steps / options.steps_per_unit

@@ -114,7 +114,7 @@ def create(connection: sqlite3.Connection, table: str) -> list[str]:
     lines = [f"CREATE TABLE {quote(table)} ({', '.join(body)});"]
     for index in reversed(pragma("index_list", table)):
         indexed = [column["name"] for column in pragma("index_info", index["name"])]
-        if index["origin"] != "pk" and None not in indexed:  # None is an expression
+        if index["origin"] != "pk" and not index["partial"] and None not in indexed:  # None is an expression
             lines.append(
                 f"CREATE {'UNIQUE ' * index['unique']}INDEX ON {quote(table)}({', '.join(map(quote, indexed))});"
             )

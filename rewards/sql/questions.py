@@ -65,7 +65,11 @@ def read_result(row: Row) -> tuple[tuple[Any, ...], ...] | None:
     items = given if isinstance(given, list) else [given]
     if len(items) > 1 and not all(isinstance(item, list | dict) for item in items):
         raise row.error("expected_result could be one row or one column; write [[1, 2]] or [[1], [2]]")
-    rows = tuple(tuple(r.values() if isinstance(r, dict) else r if isinstance(r, list) else [r]) for r in items)
+    if items and all(isinstance(item, dict) for item in items):
+        if any(item.keys() != items[0].keys() for item in items):
+            raise row.error("the objects in expected_result must all have the same keys")
+        items = [[item[key] for key in items[0]] for item in items]
+    rows = tuple(tuple(item) if isinstance(item, list) else (item,) for item in items)
     if len({len(r) for r in rows}) > 1 or () in rows or not all(is_value(value) for r in rows for value in r):
         raise row.error("the rows of expected_result must be equally long, and hold only numbers, text and null")
     return rows

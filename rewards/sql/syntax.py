@@ -96,7 +96,11 @@ def place_of(key: Any, selected: list[Any], names: list[str]) -> int | None:
         places = [place for place, name in enumerate(names) if name.lower() == key.name.lower()]
         if by_name and len(places) == 1:
             return places[0]
-    return None if stars else next((i for i, column in enumerate(selected) if same(key, column.unalias())), None)
+    for place, column in enumerate(selected):
+        before = sum(other.is_star for other in selected[:place])
+        if before in (0, len(stars)) and same(key, column.unalias().unnest()):
+            return place + len(names) - len(selected) if before else place  # after the stars, count from the end
+    return None
 
 
 def same(a: Any, b: Any) -> bool:
