@@ -61,7 +61,7 @@ class Config:
     # Hardware
     device: str = setting(None, "cpu, cuda, cuda:N or mps (default: the best there is)")
     precision: str = setting(None, "of the passes (default: bf16 where the hardware has it)", choices=("bf16", "fp32"))
-    token_budget: int = setting(None, "tokens a micro-batch; bounds memory (default: GPU 8192, CPU 768)", least=1)
+    token_budget: int = setting(None, "tokens a micro-batch; bounds memory (default: GPU 8192, CPU 640)", least=1)
     compile: bool = setting(False, "fuse the decode step with torch.compile, on a CUDA GPU")
 
     # Evidence

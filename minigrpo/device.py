@@ -51,6 +51,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(m_trim_threshold, -1)
 
 
+def release_freed_memory() -> None:
+    """Hand the heap's gaps back, once a step: tensors of new lengths keep landing in new places."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def clock() -> float:
     """Seconds, read once the GPU has done what it was given."""
     if torch.cuda.is_initialized():

@@ -104,7 +104,8 @@ def save(folder: Path, optimizer: Optimizer, step: int) -> None:
 
 
 def restore(folder: Path, optimizer: Optimizer) -> None:
-    with safe_open(folder / "checkpoint" / "state.safetensors", "pt") as file:
-        for key, tensor in optimizer.state().items():
+    for key, tensor in optimizer.state().items():
+        # Opened anew for each tensor: what has been read stays in memory while the file is open.
+        with safe_open(folder / "checkpoint" / "state.safetensors", "pt") as file:
             tensor.copy_(file.get_tensor(key))
     optimizer.publish()

@@ -90,7 +90,7 @@ def resolve(config: Config, task: Task) -> Config:
         "device": str(device),
         "precision": best_precision(device),
         "prompts_per_step": 4 if device == torch.device("cpu") else 16,
-        "token_budget": {"cuda": 8192, "mps": 2048, "cpu": 768}[device.type],
+        "token_budget": {"cuda": 8192, "mps": 2048, "cpu": 640}[device.type],
     }
     config = replace(config, **{key: value for key, value in defaults.items() if getattr(config, key) is None})
     for key in ("model", "data", "eval_data", "db", "general"):
