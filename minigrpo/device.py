@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -44,17 +45,20 @@ def keep_freed_memory() -> None:
 
     Tensors over 32 MB still go back. Kept, their gaps are split by small blocks, and the heap grows at every step.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         m_trim_threshold, m_mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_threshold, 32 * 2**20)
         libc.mallopt(m_trim_threshold, -1)
 
 
-def release_freed_memory() -> None:
-    """Hand the heap's gaps back, once a step: tensors of new lengths keep landing in new places."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+@contextmanager
+def own_heap(device: torch.device) -> Iterator[None]:
+    """Hand the heap's gaps back before and after: sampling and learning fit each other's badly, which costs 1 GB."""
+    trim = ctypes.CDLL(None).malloc_trim if device.type == "cpu" and GLIBC else lambda _: 0
+    trim(0)
+    yield
+    trim(0)
 
 
 def clock() -> float:

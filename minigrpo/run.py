@@ -20,7 +20,7 @@ from .audit import audit
 from .checkpoint import load_model, save_model
 from .comparison import as_text
 from .config import Config
-from .device import DTYPES, release_freed_memory
+from .device import DTYPES
 from .errors import RewardError, UserError
 from .evaluate import Evaluation
 from .folder import claim, read_lines, refuse_used, write_atomically, write_lines
@@ -151,7 +151,6 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
             try:
                 for step in trainer.steps(first=done + 1):
                     done, held_out = step.number, {}
-                    release_freed_memory()
                     try:
                         if log and evaluation and config.eval_every and done % config.eval_every == 0:
                             held_out = evaluation.glance(trainer.policy)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .batch import pack
-from .device import cuda_graph, prepacked
+from .device import cuda_graph, own_heap, prepacked
 from .model import Cache, Model
 
 PROMPT, NOBODY = -1, -2  # owners of a slot, beside the completions 0, 1, ...
@@ -65,7 +65,7 @@ class Sampler:
     def __call__(self, prompts: Sequence[list[int]], rollouts: int, seed: Sequence[int]) -> list[list[list[int]]]:
         """[prompt][rollout] -> token ids, ending with the stop token unless the completion was cut off."""
         decode = self.decode_graph if self.model.device.type == "cuda" else self.decode_eager
-        with prepacked(self.model):
+        with own_heap(self.model.device), prepacked(self.model):
             columns = decode(prompts, rollouts, seed).output.T.tolist()
         stops = [next((t for t, token in enumerate(ids) if token in self.stop_ids), len(ids)) for ids in columns]
         completions = [ids[: stop + 1] for ids, stop in zip(columns, stops, strict=True)]
