@@ -30,6 +30,9 @@ def choose_device(name: str | None) -> torch.device:
         torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", "0")))
     if kind == "cpu":
         keep_freed_memory()
+        # oneDNN and torch each keep the kernels of the last 1,024 shapes, about 1 GB, and few of our shapes recur.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "64")
     return torch.device(name)
 
 
@@ -54,7 +57,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def own_heap(device: torch.device) -> Iterator[None]:
-    """Hand the heap's gaps back before and after: sampling and learning fit each other's badly, which costs 1 GB."""
+    """Hand the heap's gaps back before and after: learning's tensors fit badly into those that sampling leaves."""
     trim = ctypes.CDLL(None).malloc_trim if device.type == "cpu" and GLIBC else lambda _: 0
     trim(0)
     yield
