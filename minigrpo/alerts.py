@@ -1,14 +1,14 @@
 """Signs in the metrics that a run is going wrong, each with what to try."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from statistics import median
 from typing import Any
 
 from .stats import normal_interval
 
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
 
-# metric -> the mean over the window at which to speak, and what to say
+# metric -> the median over the window at which to speak, and what to say
 THRESHOLDS = {
     "flat_share": (
         0.85,
@@ -34,7 +34,7 @@ def alerts(history: Sequence[dict[str, Any]]) -> Iterator[str]:
     if len(history) < WINDOW:
         return
     for name, (threshold, message) in THRESHOLDS.items():
-        if fmean(line[name] for line in history[-WINDOW:]) > threshold:
+        if median(line[name] for line in history[-WINDOW:]) > threshold:
             yield message
     held_out = [line["eval_accuracy"] for line in history if "eval_accuracy" in line]
     if len(held_out) >= 3 and max(held_out[-2:]) <= held_out[0]:

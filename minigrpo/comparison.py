@@ -48,7 +48,8 @@ def both_correct(before: Sequence[Score], after: Sequence[Score]) -> dict[str, A
     others = {name for score in (*before, *after) if score.verdict != "correct" for name in score.metrics}
     result: dict[str, Any] = {"rows": len(pairs)}
     for side, scores in zip(("before", "after"), zip(*pairs, strict=True), strict=False):
-        result[side] = {k: fmean(v) for k, v in measures(scores).items() if k not in {*others, "accuracy", "reward"}}
+        kept = {k: v for k, v in measures(scores).items() if k not in others and not k.endswith(("accuracy", "reward"))}
+        result[side] = {name: fmean(values) for name, values in kept.items()}
     return result
 
 

@@ -97,6 +97,11 @@ def test_each_symptom_has_its_own_warning(symptom, warning):
     assert warning in message and not list(alerts(healthy))
 
 
+def test_one_wild_step_is_no_symptom():
+    calm = {"flat_share": 0.5, "top_answer_share": 0.2, "cut_off_share": 0, "kl": 0.1}
+    assert not list(alerts([calm] * 9 + [calm | {"kl": 50}]))
+
+
 def test_a_warning_is_given_once(config, capsys):
     train(config(steps=12, max_new_tokens=1))
     assert capsys.readouterr().err.count("warning: most completions are cut off") == 1

@@ -65,6 +65,16 @@ def test_the_options_of_an_experiment_file_take_effect():
     assert score(brief, required_fields=list(brief), filler_penalty=0.1).reward == 0.9
 
 
+def test_the_worked_examples_are_valid_and_shown_only_with_the_usual_keys():
+    def prompt(**options):
+        task = load_task(Config(task="json", reward=options))
+        return task.examples([make_row({"ticket": "Help."}, "a row")])[0].text
+
+    answers = [line for line in (ROOT / "rewards/json/examples.txt").read_text().splitlines() if line.startswith("{")]
+    assert {score(answer).reward for answer in answers} == {1} and all(answer in prompt() for answer in answers)
+    assert "Examples:" not in prompt(required_fields=["category", "summary"])
+
+
 def test_the_experiment_file_runs_and_shows_its_metrics(commands, tiny, tmp_path):
     small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 2, "--eval-examples", 0, "--out", tmp_path / "run"]
     result = commands.train("--config", CASES / "experiment.yaml", *small)

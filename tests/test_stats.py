@@ -39,6 +39,6 @@ def test_the_verdict_follows_the_rows_that_changed(fixed, broken, verdict):
 
 
 def test_costs_are_compared_only_where_both_models_are_right():
-    before = [Score(1, "correct", metrics={"cost": 2}), Score(0, "wrong")]
+    before = [Score(1, "correct", metrics={"cost": 2, "fact_accuracy": 1}), Score(0, "wrong")]
     after = [Score(1, "correct", metrics={"cost": 1}), Score(1, "correct", metrics={"cost": 50})]
     assert both_correct(before, after) == {"rows": 1, "before": {"cost": 2}, "after": {"cost": 1}}

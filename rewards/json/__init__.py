@@ -36,7 +36,7 @@ class Options:
 
 
 class JsonTask(Task):
-    learning_rate = 1e-5
+    learning_rate = 2e-6
     max_new_tokens = 64
     text_columns = ("ticket", "text", "prompt")
 
@@ -59,7 +59,10 @@ class JsonTask(Task):
             self.schema = {
                 "properties": {k: {"enum": f.legal} if f.legal else {"type": "string"} for k, f in fields.items()}
             }
-            self.opening = f"{policy or read_text(HERE / 'policy.txt').strip()}\n\nTicket:"
+            if not policy:  # the worked examples answer with the usual keys, so they would mislead about any others
+                files = ["policy.txt", "examples.txt"] if fields == TICKET_FIELDS else ["policy.txt"]
+                policy = "\n\n".join(read_text(HERE / name).strip() for name in files)
+            self.opening = f"{policy}\n\nTicket:"
             keys = ", ".join(map(json.dumps, fields))
             self.closing = f"Answer with one JSON object with the keys {keys}, and no other text."
         self.other_columns = list(self.schema.get("properties", {}))
