@@ -69,7 +69,7 @@ class Batch:
 
 
 def pack(sequences: Sequence[list[int]], token_budget: int, device: torch.device) -> list[Batch]:
-    """Lay the sequences out as trees, in batches of at most `token_budget` slots (or one longer sequence)."""
+    """Lay the sequences out as trees, in batches of at most `token_budget` slots (or 1.5 long sequences)."""
 
     def cost(length: int) -> float:
         return length + length**2 / ATTENTION_PARITY
@@ -79,8 +79,9 @@ def pack(sequences: Sequence[list[int]], token_budget: int, device: torch.device
         sequence, length = sequences[index], len(rows[-1].tokens)
         shared = rows[-1].shared(sequence)
         grown = length + len(sequence) - shared
+        full = grown > max(token_budget, 1.5 * shared)  # or a long prompt would be repeated for every completion
         # Attention is dense within a row, so at some length it is cheaper to repeat the shared tokens in a new one.
-        if 0 < length < grown and (grown > token_budget or cost(grown) > cost(length) + cost(len(sequence))):
+        if 0 < length < grown and (full or cost(grown) > cost(length) + cost(len(sequence))):
             rows.append(Row())
             shared = 0
         rows[-1].add(index, sequence, shared)

@@ -67,3 +67,5 @@ def test_a_prompt_is_held_once_until_repeating_it_is_cheaper():
     assert shapes(200, 40, 8192) == [(1, 520)]
     assert all(width < 1000 for _, width in shapes(64, 256, 8192))
     assert all(rows * width <= 300 for rows, width in shapes(200, 40, 300))
+    assert shapes(1000, 40, 640) == [(1, 1320)]  # a prompt past the budget is still shared
+    assert all(rows * width <= 1500 for rows, width in shapes(1000, 200, 640))
