@@ -44,7 +44,7 @@ def compare(workload: Workload, trl_batches: list[int]) -> str:
     sampling, learning = alone(floor_seconds, workload)
     floor = ("floor", sampling + learning, (sampling + learning) / ours, sampling, learning)
     header = ["", "step s", "x minigrpo", "sampling s", "the rest s", "start-up s", "first step s", "peak GB"]
-    cells = [[name, *(f"{value:.3g}" for value in values)] for name, *values in (*rows, floor)]
+    cells = [[str(name), *(f"{value:.3g}" for value in values)] for name, *values in (*rows, floor)]
     cells[-1] += [""] * (len(header) - len(floor))
     return aligned([header, *cells])
 

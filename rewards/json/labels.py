@@ -16,7 +16,7 @@ def fold(value: Any) -> tuple[bool, Any]:
 
 def read_labels(row: Row, schema: dict[str, Any]) -> dict[str, Any]:
     """The row's filled-in columns that are named after the schema's top-level keys."""
-    labels = {}
+    labels: dict[str, Any] = {}
     for key, rules in schema.get("properties", {}).items():
         rules = rules if isinstance(rules, dict) else {}
         types = allowed_types(rules)
