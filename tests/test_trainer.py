@@ -69,17 +69,19 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(trainer, algorithm):
 
 
 TWO_PROCESSES = """
-import sys, torch
+import sys, torch, weakref
 from test_trainer import gradient
 from minigrpo import Config, load_task, processes
 from minigrpo.run import build_trainer
 from minigrpo.setup import prepare
 with processes.joined(torch.device("cpu")):
+    group = weakref.ref(torch.distributed.group.WORLD)
     for skip in (False, True):
         task = load_task(Config(task="toy.py", model=sys.argv[1], device="cpu", precision="fp32", algorithm="dapo",
                                 skip_flat_groups=skip))
         result = gradient(build_trainer(prepare(task.config, task, task.splits())))
         torch.save(result, f"{sys.argv[2]}/{skip}-{processes.rank()}.pt")
+assert group() is None, "the group's threads would outlive the interpreter"
 """
 
 
