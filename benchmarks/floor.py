@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from minigrpo.checkpoint import load_model
+from minigrpo.checkpoint import read_architecture
 from minigrpo.device import DTYPES, choose_device, clock
+from minigrpo.model import Model
 
 from .contenders import Workload
 
@@ -20,21 +21,32 @@ def best_seconds(work: Callable[[], object]) -> float:
     return best
 
 
-@torch.no_grad()
-def floor_seconds(w: Workload) -> tuple[float, float]:
-    """For sampling and for learning, with each prompt computed once."""
-    device = choose_device(w.device)
-    model = load_model(w.model, device, DTYPES[w.precision])
-    matrices = [weight for weight in model.blocks[0].parameters() if weight.dim() == 2]
-    body, head = model.arch.layers * sum(weight.numel() for weight in matrices), model.head.weight.numel()
+def matrix_sizes(w: Workload) -> tuple[list[torch.Size], int, int]:
+    """The shapes of one layer's matrices, and the entries of all layers' and of the head's."""
+    with torch.device("meta"):
+        model = Model(read_architecture(w.model))
+    shapes = [weight.shape for weight in model.blocks[0].parameters() if weight.dim() == 2]
+    return shapes, model.arch.layers * sum(shape.numel() for shape in shapes), model.head.weight.numel()
 
-    inputs = [(weight.new_ones(rows, weight.shape[1]), weight.T) for weight in matrices for rows in (512, 2048, 8192)]
+
+def pass_multiplications(w: Workload) -> int:
+    """In one forward pass over a step's completions, with each prompt computed once."""
+    _, body, head = matrix_sizes(w)
+    return w.prompts * (w.prompt_tokens * body + w.rollouts * ((w.new_tokens - 1) * body + w.new_tokens * head))
+
+
+def floor_seconds(w: Workload) -> tuple[float, float]:
+    """For sampling and for learning."""
+    device, dtype = choose_device(w.device), DTYPES[w.precision]
+    shapes, body, head = matrix_sizes(w)
+
+    randn = partial(torch.randn, device=device, dtype=dtype)
+    inputs = ((randn(rows, shape[1]), randn(shape).T) for shape in shapes for rows in (512, 2048, 8192))
     rate = max(len(x) * weight.numel() / best_seconds(partial(torch.mm, x, weight)) for x, weight in inputs)
     memory = torch.ones(2**28, device=device)  # far larger than any cache
     bandwidth = memory.nbytes / best_seconds(memory.sum)
 
-    rows, prompt_tokens = w.prompts * w.rollouts, w.prompts * w.prompt_tokens
-    decode_step = (body + head) * max(rows / rate, model.head.weight.element_size() / bandwidth)
-    one_pass = ((prompt_tokens + rows * (w.new_tokens - 1)) * body + rows * w.new_tokens * head) / rate
+    prefill = w.prompts * w.prompt_tokens * body / rate
+    decode_step = (body + head) * max(w.prompts * w.rollouts / rate, dtype.itemsize / bandwidth)
     passes = 4  # the reference's, the policy's, and two for the backward pass
-    return prompt_tokens * body / rate + (w.new_tokens - 1) * decode_step, passes * one_pass
+    return prefill + (w.new_tokens - 1) * decode_step, passes * pass_multiplications(w) / rate
