@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
@@ -113,11 +114,13 @@ def log_probs(model: Model, batch: Batch, completions: Sequence[list[int]], temp
     targets = torch.tensor([token for index in batch.paths for token in completions[index]])
     # Completions that begin alike ask for the same (place, token), which is computed once.
     vocabulary = model.arch.vocabulary
-    pairs, asked = (places * vocabulary + targets).to(model.device).unique(return_inverse=True)
+    pairs, asked = (places * vocabulary + targets).unique(return_inverse=True)
+    lengths = [len(completions[index]) for index in batch.paths]
+    asked = pad_sequence(list(asked.split(lengths)), batch_first=True, padding_value=len(pairs))
+    pairs, asked = pairs.to(model.device), asked.to(model.device)
     hidden = model(batch.tokens, batch.positions, batch.mask).flatten(0, 1).index_select(0, pairs // vocabulary)
     values = head_log_probs(model, hidden, pairs % vocabulary, temperature)
-    lengths = [len(completions[index]) for index in batch.paths]
-    return pad_sequence(list(values.index_select(0, asked).split(lengths)), batch_first=True)
+    return F.pad(values, (0, 1)).index_select(0, asked.flatten()).view_as(asked)  # padding asks for the added 0
 
 
 def head_log_probs(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:

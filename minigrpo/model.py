@@ -38,14 +38,13 @@ class Architecture:
 class Cache:
     """Keys and values of earlier tokens, and the slots that this forward pass writes."""
 
-    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]
+    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]; a block gets its own layer's
     slots: Tensor  # [tokens]
 
-    def extend(self, layer: int, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    def extend(self, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Store the new keys and values, and return those in the first `length` slots."""
-        self.entries[layer, 0].index_copy_(2, self.slots, keys)
-        self.entries[layer, 1].index_copy_(2, self.slots, values)
-        return self.entries[layer, 0, :, :, :length], self.entries[layer, 1, :, :, :length]
+        self.entries[:, :, :, self.slots] = torch.stack([keys, values])
+        return self.entries[0, :, :, :length], self.entries[1, :, :, :length]
 
 
 def rope_frequencies(arch: Architecture) -> Tensor:
@@ -64,9 +63,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, arch: Architecture, layer: int) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.arch, self.layer = arch, layer
+        self.arch = arch
         self.qkv = nn.Linear(arch.width, (arch.heads + 2 * arch.kv_heads) * arch.head_width, bias=arch.qkv_bias)
         self.out = nn.Linear(arch.heads * arch.head_width, arch.width, bias=False)
         self.q_norm = nn.RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else nn.Identity()
@@ -77,9 +76,9 @@ class Attention(nn.Module):
         rows, tokens, _ = x.shape
         qkv = self.qkv(x).view(rows, tokens, -1, arch.head_width).transpose(1, 2)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)  # [rows, heads, tokens, head_width]
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        q, k = rotate(torch.cat([self.q_norm(q), self.k_norm(k)], dim=1), cos, sin).split(arch.heads, dim=1)
         if cache is not None:
-            k, v = cache.extend(self.layer, k, v, length=bias.shape[-1])
+            k, v = cache.extend(k, v, length=bias.shape[-1])
         # Heads that share keys are stacked as more queries of one head, so no key is copied or read twice.
         q = q.reshape(rows, arch.kv_heads, -1, arch.head_width)
         y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
@@ -88,19 +87,19 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, arch: Architecture, layer: int) -> None:
+    def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.residual_scale = arch.residual_scale
         self.attention_norm = nn.RMSNorm(arch.width, arch.norm_eps)
-        self.attention = Attention(arch, layer)
+        self.attention = Attention(arch)
         self.mlp_norm = nn.RMSNorm(arch.width, arch.norm_eps)
         self.gate_up = nn.Linear(arch.width, 2 * arch.mlp_width, bias=False)
         self.down = nn.Linear(arch.mlp_width, arch.width, bias=False)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
-        x = x + self.residual_scale * self.attention(self.attention_norm(x), cos, sin, bias, cache)
+        x = x.add(self.attention(self.attention_norm(x), cos, sin, bias, cache), alpha=self.residual_scale)
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.residual_scale * self.down(F.silu(gate) * up)
+        return x.add(self.down(F.silu(gate) * up), alpha=self.residual_scale)
 
 
 class Model(nn.Module):
@@ -108,7 +107,7 @@ class Model(nn.Module):
         super().__init__()
         self.arch = arch
         self.embedding = nn.Embedding(arch.vocabulary, arch.width)
-        self.blocks = nn.ModuleList(Block(arch, layer) for layer in range(arch.layers))
+        self.blocks = nn.ModuleList(Block(arch) for _ in range(arch.layers))
         self.norm = nn.RMSNorm(arch.width, arch.norm_eps)
         self.head = nn.Linear(arch.width, arch.vocabulary, bias=False)
         if arch.tied_head:
@@ -130,8 +129,8 @@ class Model(nn.Module):
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
         bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)
         bias = bias[:, None].repeat(1, 1, self.arch.heads // self.arch.kv_heads, 1)
-        for block in self.blocks:
-            x = block(x, cos, sin, bias, cache)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, cos, sin, bias, cache and Cache(cache.entries[layer], cache.slots))
         return self.norm(x)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
