@@ -93,8 +93,9 @@ class SqlTask(Task):
     def examples(self, rows: list[Row]) -> list[Example]:
         questions = [self.question(row) for row in rows]
         prompts = [prompt(row, question) for row, question in zip(rows, questions, strict=True)]
-        distinct = list(dict.fromkeys(questions))
-        flaws = dict(zip(distinct, self.workers.map(self.flaw, distinct), strict=True))
+        flaws = {question: self.flaw(question) for question in questions if question.expected is not None}
+        to_run = list(dict.fromkeys(question for question in questions if question.expected is None))
+        flaws |= zip(to_run, self.workers.map(self.flaw, to_run), strict=True)
         return [
             Example([{"role": "user", "content": text}], row, flaws[question])
             for text, row, question in zip(prompts, rows, questions, strict=True)
