@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from .model import Model
 
 ATTENTION_PARITY = 2048  # the row length at which a token's attention takes about as long as the rest of its work
-HEAD_CHUNK = 4096  # entries of the vocabulary whose logits exist at one time
+HEAD_CHUNK = 1024  # tokens whose logits exist at one time
 
 
 @dataclass
@@ -124,19 +124,12 @@ def log_probs(model: Model, batch: Batch, completions: Sequence[list[int]], temp
 
 
 def head_log_probs(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """log_softmax(model.logits(hidden, temperature)) at `targets`, a slice of the vocabulary at a time."""
+    """log_softmax(model.logits(hidden, temperature)) at `targets`, a chunk of the tokens at a time."""
 
-    def part(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        """[2, tokens]: the target's logit if it is in this slice, and the slice's log of summed exponentials."""
-        logits = (hidden.to(weight.dtype) @ weight.T).float() / (model.arch.logit_divisor * temperature)
-        inside = targets.clamp(0, len(weight) - 1)
-        return torch.stack([logits.gather(1, inside[:, None])[:, 0] * (inside == targets), logits.logsumexp(1)])
+    def part(hidden: Tensor, targets: Tensor) -> Tensor:
+        return -F.cross_entropy(model.logits(hidden, temperature), targets, reduction="none")
 
-    hidden = hidden.float()  # so that the slices' gradients add up in fp32
-    # A token's logits are 400 kB in all. `checkpoint` drops each slice's and computes them again in the backward pass.
-    parts = [
-        checkpoint(part, hidden, weight, targets - n * HEAD_CHUNK, use_reentrant=False, preserve_rng_state=False)
-        for n, weight in enumerate(model.head.weight.split(HEAD_CHUNK))
-    ]
-    chosen, totals = torch.stack(parts).unbind(1)
-    return chosen.sum(0) - totals.logsumexp(0)
+    # A token's logits are 400 kB. `checkpoint` drops a chunk's, and computes them again in the backward pass.
+    # That pass begins with the last chunk, which may therefore keep its own.
+    *others, last = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
+    return torch.cat([*(checkpoint(part, *chunk, use_reentrant=False) for chunk in others), part(*last)])

@@ -30,6 +30,7 @@ def choose_device(name: str | None) -> torch.device:
         torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", "0")))
     if kind == "cpu":
         keep_freed_memory()
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors get 2 MB pages, and 1/512 of the faults
         # oneDNN and torch each keep the kernels of the last 1,024 shapes, about 1 GB, and few of our shapes recur.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "64")

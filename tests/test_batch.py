@@ -34,7 +34,7 @@ def as_trees(model, prompts, completions, temperature=1.0, budget=512):
 
 @pytest.mark.parametrize("budget", [1, 40, 512])
 def test_values_and_gradients_are_those_of_separate_sequences(tiny, budget, monkeypatch):
-    monkeypatch.setattr(batch, "HEAD_CHUNK", 100)
+    monkeypatch.setattr(batch, "HEAD_CHUNK", 7)
     model, (prompts, completions) = load_model(tiny), groups(budget)
     ours = pad_sequence(as_trees(model, prompts, completions, 0.7, budget))
     naive = pad_sequence([separately(model, p, c, 0.7) for p, c in zip(prompts, completions, strict=True)])
