@@ -19,6 +19,8 @@ GRANITE = "granitemoehybrid"
 MODEL_TYPES = (GRANITE, "llama", "qwen2", "qwen3")
 # What a model folder holds beside its weights and config.json.
 COMPANIONS = ["generation_config.json", "tokenizer*", "chat_template.*", "*_tokens*.json", "vocab.json", "merges.txt"]
+# The commit that the results in docs/ were measured on. The hub's latest may differ from it on any day.
+REVISIONS = {"ibm-granite/granite-4.0-350m": "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2"}
 
 
 def locate(model: str, revision: str | None = None) -> Path:
@@ -27,7 +29,7 @@ def locate(model: str, revision: str | None = None) -> Path:
         return Path(model)
     try:
         patterns = ["config.json", "model*.safetensors*", *COMPANIONS]
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(model, revision=revision or REVISIONS.get(model), allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"--model {model} is not a folder, and the hub did not provide it: {cause}") from error

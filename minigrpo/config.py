@@ -30,7 +30,7 @@ class Config:
     task: str = setting(None, "a module in rewards/ (sql, json), or the path of your own")
     reward: dict[str, Any] = setting({}, "an option of the task as KEY=VALUE, or a reward function as FILE.py:NAME")
     model: str = setting("ibm-granite/granite-4.0-350m", "a Hugging Face folder or hub name")
-    revision: str | None = setting(None, "the hub model's commit (default: the latest)")
+    revision: str | None = setting(None, "a commit or branch on the hub (default: main; the default model is pinned)")
     template_arguments: dict[str, Any] = setting({}, "for the chat template, as KEY=VALUE: enable_thinking=false")
     data: str | None = setting(None, "training rows as JSONL, JSON or CSV (default: the task's own)")
     eval_data: str | None = setting(None, "held-out rows (default: a share of --data)")

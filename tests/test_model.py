@@ -8,7 +8,7 @@ import torch
 import transformers
 from tiny import EOS, SHAPE, write_tokenizer
 
-from minigrpo import UserError
+from minigrpo import Config, UserError
 from minigrpo.checkpoint import load_model, locate, read_architecture, save_model
 from minigrpo.sampler import Sampler
 from minigrpo.tokenizer import Tokenizer
@@ -116,6 +116,12 @@ def edited(folder, tmp_path, drop=None, **changes):
     config.pop(drop, None)
     (copy / "config.json").write_text(json.dumps(config))
     return copy
+
+
+def test_only_the_default_model_is_pinned_and_a_given_revision_wins(monkeypatch):
+    monkeypatch.setattr("minigrpo.checkpoint.snapshot_download", lambda model, revision, **_: str(revision))
+    assert len(locate(Config.model).name) == 40
+    assert (locate(Config.model, "main").name, locate("some/other").name) == ("main", "None")
 
 
 def test_a_config_of_transformers_4_gives_the_same_architecture(folders, tmp_path):
