@@ -40,7 +40,7 @@ class Config:
 
     # Sampling
     steps: int = setting(100, "how many batches to sample and learn from", least=1)
-    prompts_per_step: int = setting(None, "over all processes (default: 16 on a GPU, 4 on a CPU)", least=1)
+    prompts_per_step: int = setting(None, "over all processes (default: GPU 16; CPU the task's, else 4)", least=1)
     rollouts_per_prompt: int = setting(8, "the size of a group", least=2)
     max_new_tokens: int = setting(None, "where a completion is cut off (default: the task's, else 128)", least=1)
     temperature: float = setting(1.0, "for sampling and for the loss alike", above=0)

@@ -81,15 +81,16 @@ def resolve(config: Config, task: Task) -> Config:
     if config.algorithm not in ALGORITHMS:
         raise unknown("--algorithm", config.algorithm, ALGORITHMS)
     algorithm, device = ALGORITHMS[config.algorithm], choose_device(config.device)
+    precision = config.precision or best_precision(device)
     defaults: dict[str, Any] = {
         "task": config.reward.get("parser"),
-        "learning_rate": task.learning_rate,
+        "learning_rate": (precision == "fp32" and task.fp32_learning_rate) or task.learning_rate,
         "max_new_tokens": task.max_new_tokens,
         "clip_low": algorithm.clip_low,
         "clip_high": algorithm.clip_high,
         "device": str(device),
-        "precision": best_precision(device),
-        "prompts_per_step": 4 if device == torch.device("cpu") else 16,
+        "precision": precision,
+        "prompts_per_step": task.cpu_prompts_per_step if device == torch.device("cpu") else 16,
         "token_budget": {"cuda": 8192, "mps": 2048, "cpu": 640}[device.type],
     }
     config = replace(config, **{key: value for key, value in defaults.items() if getattr(config, key) is None})

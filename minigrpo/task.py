@@ -63,6 +63,8 @@ class Task:
     """Write `score`, and either `splits` (to bring your own examples) or `examples` (to read them from --data)."""
 
     learning_rate = 3e-6
+    fp32_learning_rate: float | None = None  # if another suits fp32 passes, which feel small updates sooner
+    cpu_prompts_per_step = 4
     max_new_tokens = 128
     text_columns: Sequence[str] = ("prompt",)  # a data file must have one of these
     other_columns: Sequence[str] = ()

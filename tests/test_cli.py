@@ -10,6 +10,7 @@ from conftest import CASES, ROOT, TOY
 
 from minigrpo import Config, load_task
 from minigrpo.cli import Parser, configure
+from minigrpo.setup import resolve
 
 
 def test_flags_beat_the_file_and_add_to_its_reward_options():
@@ -23,6 +24,16 @@ def test_another_algorithm_or_model_does_not_inherit_the_recorded_clip_or_revisi
     (tmp_path / "config.yaml").write_text(Config(clip_high=0.2, revision="abc").to_yaml())
     same, other = configure({"algorithm": "grpo"}, tmp_path), configure({"algorithm": "cispo", "model": "m"}, tmp_path)
     assert (same.clip_high, same.revision, other.clip_high, other.revision) == (0.2, "abc", None, None)
+
+
+def test_a_tasks_defaults_follow_the_precision_and_yield_to_flags():
+    def resolved(**settings):
+        config = Config(task="json", device="cpu", **settings)
+        config = resolve(config, load_task(config))
+        return config.learning_rate, config.prompts_per_step
+
+    assert (resolved(precision="bf16"), resolved(precision="fp32")) == ((2e-6, 8), (4e-7, 8))
+    assert resolved(precision="fp32", learning_rate=0, prompts_per_step=4) == (0, 4)
 
 
 def test_help_lists_every_setting():

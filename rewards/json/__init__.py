@@ -37,6 +37,8 @@ class Options:
 
 class JsonTask(Task):
     learning_rate = 2e-6
+    fp32_learning_rate = 4e-7
+    cpu_prompts_per_step = 8
     max_new_tokens = 64
     text_columns = ("ticket", "text", "prompt")
 
