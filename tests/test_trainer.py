@@ -10,7 +10,7 @@ import torch
 from conftest import ROOT
 from test_batch import separately
 from test_sampler import cuda
-from tiny import EOS
+from tiny import EOS, write_model
 
 from minigrpo import Example, UserError
 from minigrpo.grpo import ALGORITHMS
@@ -52,6 +52,16 @@ def test_the_gradient_is_the_papers_on_the_sampled_ids_and_their_stop_token(trai
             loss += (0.5 * kl - advantage * policy).mean() / 8
     naive = torch.cat([g.flatten() for g in torch.autograd.grad(loss, loop.policy.parameters())])
     torch.testing.assert_close(ours, naive, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-6), ("bf16", 1e-2)])
+def test_a_tied_embedding_has_the_same_gradient_sparse_or_dense(trainer, tmp_path, precision, tolerance):
+    model = str(write_model(tmp_path / "tied", tie_word_embeddings=True))
+    sparse, dense = (trainer(model=model, precision=precision) for _ in range(2))
+    assert sparse.policy.embedding.sparse
+    dense.policy.embedding.sparse = False
+    ours, theirs = (gradient(loop)[: loop.policy.head.weight.numel()] for loop in (sparse, dense))
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
 def test_the_loss_gets_the_ids_that_were_sampled(trainer):

@@ -59,13 +59,13 @@ def write_tokenizer(folder, template=TEMPLATE):
     return folder
 
 
-def write_model(folder, seed=0):
+def write_model(folder, seed=0, **settings):
     source = write_tokenizer(folder.with_name(f"{folder.name}-source"))
     (source / "config.json").write_text(
-        json.dumps(SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]})
+        json.dumps(SHAPE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | settings)
     )
     torch.manual_seed(seed)
-    save_model(Model(read_architecture(source)).state_dict(), source, folder)
+    save_model(dict(Model(read_architecture(source)).requires_grad_(False).named_parameters()), source, folder)
     return folder
 
 
