@@ -68,6 +68,10 @@ class Batch:
         i = j[:, None]
         return (j == i) | ((j < i) & (i < self.ends[:, None, :]))
 
+    def places(self, completions: Sequence[list[int]]) -> Tensor:
+        """Where each token of this batch's completions is predicted, one completion after another."""
+        return torch.cat([path[-len(completions[index]) :] for index, path in self.paths.items()])
+
 
 def pack(sequences: Sequence[list[int]], token_budget: int, device: torch.device) -> list[Batch]:
     """Lay the sequences out as trees, in batches of at most `token_budget` slots (or 1.5 long sequences)."""
@@ -80,7 +84,7 @@ def pack(sequences: Sequence[list[int]], token_budget: int, device: torch.device
         sequence, length = sequences[index], len(rows[-1].tokens)
         shared = rows[-1].shared(sequence)
         grown = length + len(sequence) - shared
-        full = grown > max(token_budget, 1.5 * shared)  # or a long prompt would be repeated for every completion
+        full = grown > max(token_budget, 1.5 * shared)  # a prompt longer than the budget is still worth sharing
         # Attention is dense within a row, so at some length it is cheaper to repeat the shared tokens in a new one.
         if 0 < length < grown and (full or cost(grown) > cost(length) + cost(len(sequence))):
             rows.append(Row())
@@ -110,14 +114,13 @@ def log_probs(model: Model, batch: Batch, completions: Sequence[list[int]], temp
 
     The batch must hold `prompt + completion[:-1]`: a completion's last token is predicted but never read.
     """
-    places = torch.cat([path[-len(completions[index]) :] for index, path in batch.paths.items()])
     targets = torch.tensor([token for index in batch.paths for token in completions[index]])
-    # Completions that begin alike ask for the same (place, token), which is computed once.
+    # Completions that begin alike ask for the same pair (place, target). Written as one integer, each is computed once.
     vocabulary = model.arch.vocabulary
-    pairs, asked = (places * vocabulary + targets).unique(return_inverse=True)
+    pairs, asked = (batch.places(completions) * vocabulary + targets).unique(return_inverse=True)
     lengths = [len(completions[index]) for index in batch.paths]
     asked = pad_sequence(list(asked.split(lengths)), batch_first=True, padding_value=len(pairs))
-    pairs, asked = pairs.to(model.device), asked.to(model.device)
+    pairs, asked = pairs.to(model.device), asked.to(model.device)  # `asked` [completions, tokens] indexes `pairs`
     hidden = model(batch.tokens, batch.positions, batch.mask).flatten(0, 1).index_select(0, pairs // vocabulary)
     values = head_log_probs(model, hidden, pairs % vocabulary, temperature)
     return F.pad(values, (0, 1)).index_select(0, asked.flatten()).view_as(asked)  # padding asks for the added 0

@@ -137,12 +137,12 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
 @torch.no_grad()
 def mean_kl(trained: Model, base: Model, setup: Setup, examples: list[Example], groups: Groups) -> float:
     """KL(trained || base) over the whole vocabulary, averaged over the tokens of the trained model's answers."""
-    sequences = [setup.encode(example) + group[0][:-1] for example, group in zip(examples, groups, strict=True)]
+    answers = [group[0] for group in groups]
+    sequences = [setup.encode(example) + answer[:-1] for example, answer in zip(examples, answers, strict=True)]
     total = 0.0
     for batch in tqdm(pack(sequences, setup.config.token_budget, base.device), desc="KL", leave=False):
-        places = torch.cat([path[-len(groups[index][0]) :] for index, path in batch.paths.items()])
         hidden = [model(batch.tokens, batch.positions, batch.mask).flatten(0, 1) for model in (trained, base)]
-        for chunk in places.split(LOGIT_ROWS):
+        for chunk in batch.places(answers).split(LOGIT_ROWS):
             p, q = (model.logits(h[chunk]).log_softmax(-1) for model, h in zip((trained, base), hidden, strict=True))
             total += float((p.exp() * (p - q)).sum())
-    return total / sum(len(group[0]) for group in groups)
+    return total / sum(map(len, answers))

@@ -127,10 +127,10 @@ class Model(nn.Module):
         angles = positions[:, None, :, None] * self.frequencies.to(x.device)  # [rows, 1, tokens, head_width/2]
         cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
-        bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)
-        bias = bias[:, None].repeat(1, 1, self.arch.heads // self.arch.kv_heads, 1)
+        bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)  # the mask, as a term of the attention scores
+        bias = bias[:, None].repeat(1, 1, self.arch.heads // self.arch.kv_heads, 1)  # for each stacked head
         for layer, block in enumerate(self.blocks):
-            x = block(x, cos, sin, bias, cache and Cache(cache.entries[layer], cache.slots))
+            x = block(x, cos, sin, bias, Cache(cache.entries[layer], cache.slots) if cache else None)
         return self.norm(x)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:

@@ -5,7 +5,7 @@ A group has one row of the cache: its prompt, computed once, then the tokens of 
     slot    0 1 2 3 | 4 5 6 | 7 8 9 | ...
     owner   p p p - | 0 1 2 | 0 1 2 | ...
 
-A token sees the slots that the prompt or its own completion owns.
+A token sees the slots that the prompt (p) or its own completion owns. Nobody owns the padding (-) after a short prompt.
 """
 
 from collections.abc import Callable, Collection, Sequence

@@ -1,6 +1,6 @@
 """The GRPO loop: sample groups, score them, compare siblings, and move the policy toward the better ones.
 
-Read on in this order: grpo.py (the objective), sampler.py, batch.py, model.py.
+Read on in this order: grpo.py (the objective), batch.py, sampler.py, model.py.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ from .task import Example, Score
 
 @dataclass(frozen=True)
 class Group:
-    """One prompt, its completions and their scores."""
+    """One prompt, its completions and their scores. `rollouts` is everywhere the number of completions in a group."""
 
     example: Example
     prompt: list[int]
@@ -92,16 +92,21 @@ class Trainer:
             lengths *= torch.tensor([completion[-1] in self.sampler.stop_ids for completion in completions])
         weights = algorithm.weights(lengths, config.max_new_tokens)
 
-        # This process's completions, cut into micro-batches whose gradients add up.
+        # From here on, only this process's completions: all of them, unless it has peers or skips flat groups.
+        rollouts = advantages.shape[1]
         wanted = [g for g in range(len(groups)) if advantages[g].any() or not config.skip_flat_groups]
-        mine = torch.arange(len(completions)).view_as(advantages)[processes.share(wanted)].flatten().tolist()
-        batches = pack([prompts[i] + completions[i][:-1] for i in mine], config.token_budget, device)
-        completions = [completions[i] for i in mine]
+        mine = [g * rollouts + r for g in processes.share(wanted) for r in range(rollouts)]
+        prompts, completions = [prompts[i] for i in mine], [completions[i] for i in mine]
         lengths, weights, advantages = (x[mine].to(device) for x in (lengths, weights, advantages.reshape(-1, 1)))
+
+        # Micro-batches, whose gradients add up. A completion's last token is predicted, but never read.
+        sequences = [prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)]
+        batches = pack(sequences, config.token_budget, device)
 
         old: dict[int, Tensor] = {}
         reference: dict[int, Tensor] = {}
-        sums, loss_sum, norm_sum = torch.zeros(4, device=device), torch.zeros(1, device=device), 0.0
+        sums = torch.zeros(4, device=device)  # over the tokens, of: KL, -log p, whether clipped, and 1
+        loss_sum, norm_sum = torch.zeros(1, device=device), 0.0
         for update in range(config.updates_per_batch):
             for b, batch in enumerate(batches):
                 if update == 0 and self.reference is not None:
@@ -110,7 +115,7 @@ class Trainer:
                 policy = log_probs(self.policy, batch, completions, config.temperature)
                 if update == 0:  # The policy is still the one that sampled: the ratio is 1, and nothing is clipped yet.
                     old[b] = policy.detach()
-                here = list(batch.paths)
+                here = list(batch.paths)  # the completions in this batch, in the order of `policy`'s rows
                 mask = torch.arange(policy.shape[1], device=device) < lengths[here, None]
                 tokens = Tokens(policy, old[b], reference.get(b, policy.detach()), mask, advantages[here])
                 loss, batch_sums = objective(tokens, weights[here], config.beta, algorithm)
@@ -118,9 +123,9 @@ class Trainer:
                 sums, loss_sum = sums + batch_sums, loss_sum + loss.detach()
             norm_sum += self.optimizer.step(step)
 
-        kl, surprise, clipped, count, total = processes.add_up(torch.cat([sums, loss_sum])).tolist()
+        kl, entropy, clipped, count, total = processes.add_up(torch.cat([sums, loss_sum])).tolist()
         per_update = {"loss": total, "grad_norm": norm_sum}
-        per_token = {"kl": kl, "entropy": surprise, "clip_fraction": clipped}  # entropy is the mean of -log p(sample)
+        per_token = {"kl": kl, "entropy": entropy, "clip_fraction": clipped}  # entropy is the mean of -log p(sample)
         return {name: value / config.updates_per_batch for name, value in per_update.items()} | {
             name: value / max(count, 1) for name, value in per_token.items()
         }
