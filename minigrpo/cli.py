@@ -127,6 +127,10 @@ def eval_command(argv: Sequence[str] | None) -> int:
     flags = parser.flags(argv)
     runs = flags["runs"]
     if len(runs) > 1:
+        if others := flags.keys() - {"runs", "out"}:
+            raise UserError(
+                f"--{min(others).replace('_', '-')} needs one run; several are compared as they were evaluated"
+            )
         return compare_runs(runs, Path(flags.get("out", ".")))
     config = configure(flags, *runs)
     if "rescore" in flags:
@@ -183,8 +187,11 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
         raise UserError("there are no held-out rows; give --data")
     from .evaluate import Evaluation
     from .report import write_report
+    from .resume import check_holdout
     from .setup import prepare
 
+    if run:
+        check_holdout(run, config)
     evaluation = Evaluation(prepare(config, task, splits), rows)
     if folder := out or run:
         folder.mkdir(parents=True, exist_ok=True)

@@ -36,10 +36,7 @@ class RewardFunctions(Task):
         """`functions` are used in place of those that `config.reward` names."""
         super().__init__(config)
         options, module = build(Options, config.reward, "reward option"), cache(import_file)
-        self.functions = {
-            f"{getattr(function, '__name__', type(function).__name__)}{f'_{n + 1}' * (n > 0)}": function
-            for n, function in enumerate(functions)
-        }
+        named = [(getattr(function, "__name__", type(function).__name__), function) for function in functions]
         for spec in [] if functions else options.functions:
             path, _, name = spec.rpartition(":")
             if not path:
@@ -47,7 +44,10 @@ class RewardFunctions(Task):
             found = {key: value for key, value in vars(module(Path(path))).items() if callable(value)}
             if name not in found:
                 raise unknown(f"function in {path}:", name, found)
-            self.functions[name if name not in self.functions else f"{name}_{len(self.functions) + 1}"] = found[name]
+            named.append((name, found[name]))
+        self.functions: dict[str, Callable[..., Any]] = {}
+        for number, (name, function) in enumerate(named, 1):
+            self.functions[f"{name}_{number}" if name in self.functions else name] = function
         self.weights = options.weights or [1.0] * len(self.functions)
         if len(self.weights) != len(self.functions) or not self.functions:
             raise UserError(f"there are {len(self.functions)} reward functions and {len(self.weights)} weights")

@@ -1,6 +1,6 @@
 """RUN_DIR/checkpoint: what a run needs to continue exactly.
 
-    inputs.json          the format version, and a digest of each input that must not change
+    inputs.json          the format version, a digest of each input, and which functions the caller gave `train`
     state.safetensors    fp32 weights and AdamW's moments, with the step in its header
 
 Random draws and the order of the data follow from (seed, step), so there is no other state.
@@ -9,6 +9,7 @@ Random draws and the order of the data follow from (seed, step), so there is no 
 import hashlib
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from .config import Config, read_settings
 from .data import read_json
 from .errors import UserError
 from .folder import LOGS, commit, flush, write_atomically
+from .log import say
 from .optimizer import Optimizer
 from .setup import Setup
 
@@ -28,41 +30,53 @@ FREE = {"steps", "out", "device", "precision", "token_budget", "compile", "save_
 FREE |= {"eval_examples", "eval_every", "samples", "general"}
 
 
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digests(setup: Setup) -> dict[str, str]:
     """Of the user's data, databases and local model, by file; and of the prompts, wherever they came from."""
-    config, files = setup.config, []
+    config = setup.config
+    files: list[Path] = []
     for path in map(Path, filter(None, (config.data, config.eval_data, config.db))):
-        files += [p for p in path.rglob("*") if p.suffix in (".sqlite", ".sqlite3", ".db")] if path.is_dir() else [path]
+        databases = (p for p in path.rglob("*") if p.suffix.lower() in (".sqlite", ".sqlite3", ".db"))
+        files += databases if path.is_dir() else [path]
     if Path(config.model).is_dir():
         files += setup.base.glob("*.safetensors")
-    result = {}
-    for path in sorted(filter(Path.is_file, files)):
-        with path.open("rb") as file:
-            result[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    result = {str(path): digest(path) for path in sorted(filter(Path.is_file, files))}
     prompts = hashlib.sha256()
     for example in setup.splits["train"]:
         prompts.update(repr(example.messages).encode())
     return result | {"the task's set of training prompts": prompts.hexdigest()}
 
 
-def record_inputs(folder: Path, setup: Setup) -> None:
+def record_inputs(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> None:
     path = folder / "checkpoint" / "inputs.json"
     path.parent.mkdir(exist_ok=True)
     if not path.exists():
-        write_atomically(path, json.dumps({"format": FORMAT, "sha256": digests(setup)}, indent=2))
+        write_atomically(
+            path, json.dumps({"format": FORMAT, "sha256": digests(setup), "functions": functions}, indent=2)
+        )
 
 
-def saved_step(folder: Path, setup: Setup) -> int:
+def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int:
     """The step to continue after, 0 if none was saved. Refuses a run whose settings or inputs have changed."""
     recorded, config = asdict(Config(**read_settings(folder / "config.yaml"))), setup.config
     for key, value in asdict(config).items():
         if key not in FREE and value != recorded[key]:
             raise UserError(f"a resumed run cannot change --{key.replace('_', '-')} from {recorded[key]} to {value}")
+    if config.precision != recorded["precision"]:
+        say(f"warning: the learning rate was set for {recorded['precision']}, and acts more strongly in fp32")
     inputs, state = folder / "checkpoint" / "inputs.json", folder / "checkpoint" / "state.safetensors"
     if inputs.exists():
         then, now = read_json(inputs), digests(setup)
         if then["format"] != FORMAT:
             raise UserError(f"{inputs} has format {then['format']}, and this minigrpo reads format {FORMAT}")
+        if missing := [f"`{name}=`" for name in then.get("functions", ()) if name not in functions]:
+            raise UserError(
+                f"{folder} began with its own {' and '.join(missing)}; resume it from Python, with the same"
+            )
         for name in {**then["sha256"], **now}:
             if then["sha256"].get(name) != now.get(name):
                 raise UserError(f"{name} has changed since {folder} began; restore it, or start a new run")
@@ -78,6 +92,22 @@ def saved_step(folder: Path, setup: Setup) -> int:
     if step > config.steps:
         raise UserError(f"--steps {config.steps} is fewer than the {step} that {folder} has taken")
     return step
+
+
+def check_holdout(folder: Path, config: Config) -> None:
+    """Refuse to hold other rows out of --data than the run did: its model has trained on them."""
+    if config.eval_data or not config.data:
+        return
+    recorded, inputs = Config(**read_settings(folder / "config.yaml")), folder / "checkpoint" / "inputs.json"
+    changed = [f"--{key}" for key in ("data", "seed", "holdout") if getattr(config, key) != getattr(recorded, key)]
+    then = read_json(inputs)["sha256"] if inputs.exists() else {}
+    if config.data in then and then[config.data] != digest(Path(config.data)):
+        changed.append(config.data)
+    if changed:
+        raise UserError(
+            f"{changed[0]} has changed since {folder} began, so rows that it trained on would count as held out;"
+            " restore it, or give --data a file of other rows"
+        )
 
 
 def check_space(folder: Path, optimizer: Optimizer, config: Config) -> None:

@@ -6,7 +6,7 @@ import shlex
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +33,7 @@ from .setup import Setup, prepare
 from .task import Example, Score, Task, load_task
 from .trainer import Trainer
 
-AUDIT_ROWS = 32
+QUICK_AUDIT_ROWS = 32
 
 
 def train(
@@ -59,7 +59,8 @@ def train(
         raise UserError(f"no row is left to train on ({causes[0]})" if causes else "there is no --data to train on")
     if resume and not config.out:
         raise UserError("resuming needs `out`, the folder of the run")
-    done = checkpoints.saved_step(Path(str(config.out)), setup) if resume else 0
+    functions = [name for name, function in {"advantages": advantages, "loss": loss}.items() if function]
+    done = checkpoints.saved_step(Path(str(config.out)), setup, functions) if resume else 0
     evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
 
     with processes.joined(torch.device(config.device)):
@@ -67,7 +68,7 @@ def train(
         if config.prompts_per_step < processes.count():
             raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
         trainer = build_trainer(setup, advantages, loss)
-        folder = processes.gather([open_folder(setup, trainer.optimizer, resume)] if leader else [])[0]
+        folder = processes.gather([open_folder(setup, trainer.optimizer, resume, functions)] if leader else [])[0]
         if done:
             checkpoints.restore(folder, trainer.optimizer)
         finished = run_steps(trainer, setup, folder, done, evaluation)
@@ -116,13 +117,13 @@ def build_trainer(setup: Setup, advantages: Advantages | None = None, loss: Poli
     return Trainer(c, algorithm, setup.splits["train"], setup.encode, score, policy, reference, sampler, optimizer)
 
 
-def open_folder(setup: Setup, optimizer: Optimizer, resume: bool) -> Path:
+def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Sequence[str] = ()) -> Path:
     """Make the run's folder ready, and say what is about to happen."""
     config = setup.config
     checkpoints.check_space(Path(config.out or "runs"), optimizer, config)
     folder = Path(str(config.out)) if resume else claim(config)
     write_atomically(folder / "config.yaml", config.to_yaml())
-    checkpoints.record_inputs(folder, setup)
+    checkpoints.record_inputs(folder, setup, functions)
     left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
     write_lines(folder / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
 
@@ -134,7 +135,7 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool) -> Path:
     say(f"writing to {folder}")
     if setup.task.probes(setup.splits["train"][0]).right is not None:
         try:
-            if (result := audit(setup.task, setup.splits["train"], AUDIT_ROWS)).failures:
+            if (result := audit(setup.task, setup.splits["train"], QUICK_AUDIT_ROWS)).failures:
                 say(f"warning: the audit {result.verdict()}")
         except RewardError as error:
             say(f"warning: in the audit, {error}")
@@ -143,7 +144,8 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool) -> Path:
 
 def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None) -> bool:
     """Take the steps after `done`, then save. False if a signal ended the run early. Only the leader writes."""
-    config, leader, saved, failure = setup.config, processes.rank() == 0, done, None
+    config, leader, saved = setup.config, processes.rank() == 0, done
+    failure: UserError | None = None
     again = shlex.join([*launcher(), "--resume", str(folder)])
     with stop_requests() as stop:
         with ExitStack() as stack:
@@ -163,6 +165,10 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
                         break
             except RewardError as error:
                 failure = error
+            except torch.OutOfMemoryError:
+                if config.updates_per_batch > 1 or processes.count() > 1:  # the weights may be part way through a step
+                    raise
+                failure = UserError("out of memory")
         if leader and done > saved:
             checkpoints.save(folder, trainer.optimizer, done)
         if leader and done:
@@ -170,8 +176,10 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
                 (folder / stale).unlink(missing_ok=True)
             save_model(trainer.optimizer.weights, setup.base, folder / "model")
         processes.gather([])  # nobody leaves before the leader has saved: torchrun would end it
-    if failure:
+    if isinstance(failure, RewardError):
         raise RewardError(f"{failure}\nThe run is saved after step {done}. Fix the reward, then: {again}") from failure
+    if failure:
+        raise UserError(f"{failure}. The run is saved after step {done}. Lower --token-budget in: {again}")
     if leader and done < config.steps:
         say(f"stopped and saved after step {done}. To continue: {again}")
     return done == config.steps

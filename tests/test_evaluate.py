@@ -49,6 +49,22 @@ def test_the_base_model_answers_each_row_once(commands, config, monkeypatch):
     assert asked == {"test, before": 12, "test, after": 5 + 12 + 12}
 
 
+def test_rows_that_a_run_trained_on_never_become_its_held_out_rows(commands, config, tmp_path):
+    rows = [{"prompt": f"row {n}"} for n in range(20)]
+    run = train(config(steps=1, data=write_rows(tmp_path / "rows.jsonl", rows)))
+    assert "on 2 rows" in commands.eval(run).out
+    for flag, value in {"--seed": 1, "--holdout": 0.5}.items():
+        assert f"{flag} has changed" in commands.eval(run, flag, value).err
+    write_rows(tmp_path / "rows.jsonl", rows[::-1])
+    assert "rows.jsonl has changed" in commands.eval(run).err
+    assert "on 1 rows" in commands.eval(run, "--data", write_rows(tmp_path / "new.jsonl", [{"prompt": "new"}])).out
+
+
+def test_comparing_runs_refuses_a_flag_that_it_would_ignore(commands):
+    result = commands.eval("a", "b", "--data", "other.csv")
+    assert result.status == 2 and "--data needs one run" in result.err
+
+
 def test_one_model_is_evaluated_on_the_given_data(commands, config, tmp_path):
     (tmp_path / "toy.yaml").write_text(config().to_yaml())
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b"}])

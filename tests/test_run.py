@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from test_trainer import torchrun
 from toy import Letters
 
 from minigrpo import Score, UserError, resume, train
+from minigrpo.batch import log_probs
 from minigrpo.config import read_settings
 
 
@@ -85,6 +88,34 @@ def test_advantages_and_loss_can_be_ones_own(config):
 
     run = train(config(steps=1), Letters(config()), advantages=lambda rewards: torch.full_like(rewards, 7), loss=loss)
     assert lines(run / "metrics.jsonl")[0]["loss"] == pytest.approx(7)
+
+
+def test_a_run_with_its_own_advantages_resumes_only_with_them(commands, config):
+    run = train(config(steps=1), advantages=torch.ones_like)
+    result = commands.train("--resume", run, "--steps", 2)
+    assert result.status == 2 and "its own `advantages=`" in result.err
+    train(config(steps=2), advantages=torch.ones_like, resume=True)
+    assert len(lines(run / "metrics.jsonl")) == 2
+
+
+def test_resuming_in_another_precision_warns_about_the_learning_rate(commands, config):
+    run = train(config(steps=1))
+    assert "was set for" not in commands.train("--resume", run, "--steps", 2).err
+    assert "was set for fp32" in commands.train("--resume", run, "--steps", 3, "--precision", "bf16").err
+
+
+def test_a_gpu_out_of_memory_within_a_step_loses_no_step_before_it(commands, config, straight, tmp_path):
+    calls = count()
+
+    def scarce(*arguments):
+        if next(calls) == 5:  # the policy's pass in step 3
+            raise torch.OutOfMemoryError
+        return log_probs(*arguments)
+
+    with mock.patch("minigrpo.trainer.log_probs", scarce), pytest.raises(UserError, match=r"step 2.*--token-budget"):
+        train(config())
+    commands.train("--resume", tmp_path / "run")
+    assert outcome(tmp_path / "run") == straight
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
