@@ -27,12 +27,13 @@ def test_another_algorithm_or_model_does_not_inherit_the_recorded_clip_or_revisi
 
 
 def test_a_tasks_defaults_follow_the_precision_and_yield_to_flags():
-    def resolved(**settings):
-        config = Config(task="json", device="cpu", **settings)
+    def resolved(task="json", **settings):
+        config = Config(task=task, device="cpu", **settings)
         config = resolve(config, load_task(config))
         return config.learning_rate, config.prompts_per_step
 
     assert (resolved(precision="bf16"), resolved(precision="fp32")) == ((2e-6, 8), (4e-7, 8))
+    assert (resolved("sql", precision="bf16"), resolved("sql", precision="fp32")) == ((3e-6, 4), (6e-7, 4))
     assert resolved(precision="fp32", learning_rate=0, prompts_per_step=4) == (0, 4)
 
 

@@ -59,6 +59,7 @@ class SqlTask(Task):
     text_columns = ("question",)
     other_columns = COLUMNS
     holdout_column = "db_id"
+    fp32_learning_rate = 6e-7
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
