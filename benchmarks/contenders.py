@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from minigrpo import Config, Example, Score, Task
-from minigrpo.device import choose_device, clock
-from minigrpo.run import build_trainer
-from minigrpo.setup import prepare
+from minigrpo.backend.device import choose_device, clock
+from minigrpo.run.prepare import prepare
+from minigrpo.run.training import build_trainer
 
 
 @dataclass(frozen=True)

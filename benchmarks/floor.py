@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from minigrpo.checkpoint import read_architecture
-from minigrpo.device import DTYPES, choose_device, clock
+from minigrpo.backend.device import DTYPES, choose_device, clock
+from minigrpo.backend.huggingface import read_architecture
 from minigrpo.model import Model
 
 from .contenders import Workload

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from minigrpo import Config
-from minigrpo.checkpoint import locate
-from minigrpo.comparison import aligned
-from minigrpo.device import best_precision, choose_device
+from minigrpo.backend.device import best_precision, choose_device
+from minigrpo.backend.huggingface import locate
+from minigrpo.evidence.tables import aligned
 
 from .contenders import Workload, run_minigrpo
 from .floor import pass_multiplications

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from minigrpo import Config
-from minigrpo.checkpoint import locate
-from minigrpo.comparison import aligned
-from minigrpo.device import best_precision, choose_device
+from minigrpo.backend.device import best_precision, choose_device
+from minigrpo.backend.huggingface import locate
+from minigrpo.evidence.tables import aligned
 
 from .contenders import Timing, Workload, run_minigrpo, run_trl
 from .floor import floor_seconds

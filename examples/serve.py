@@ -9,9 +9,9 @@ from pathlib import Path
 
 from minigrpo import Config, load_task
 from minigrpo.config import read_settings
-from minigrpo.data import make_row
+from minigrpo.run.prepare import prepare
 from minigrpo.sampler import Sampler
-from minigrpo.setup import prepare
+from minigrpo.task.data import make_row
 
 TEMPERATURES = (0.0, 0.7, 1.0)  # a second greedy try would repeat the first
 

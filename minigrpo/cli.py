@@ -1,23 +1,17 @@
 """The two commands. Each reads flags and makes one call; torch is imported only on the way to a model."""
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
-from .audit import audit
-from .comparison import as_text
 from .config import Config, parse_yaml, read_settings
-from .data import read_json
 from .errors import UserError, unknown
-from .scoring import checked_scores
-from .task import Score, load_task
-
-AUDIT_ROWS = 200
+from .run.commands import audit_reward, compare_runs, evaluate, rescore
+from .task import load_task
 
 
 class Parser(argparse.ArgumentParser):
@@ -109,7 +103,7 @@ def train_command(argv: Sequence[str] | None) -> int:
         raise UserError("--resume continues a run in its own folder, so it takes no other --out")
     config = configure(flags | ({"out": flags["resume"]} if "resume" in flags else {}), flags.get("resume"))
     task = load_task(config)
-    from .run import train
+    from .run.training import train
 
     train(config, task, resume="resume" in flags)
     return 0
@@ -142,72 +136,3 @@ def eval_command(argv: Sequence[str] | None) -> int:
     # The `out` and `eval_examples` of a file are meant for training.
     out = Path(flags["out"]) if "out" in flags else None
     return evaluate(config, runs[0] if runs else None, out, config.eval_examples if "eval_examples" in flags else None)
-
-
-def rescore(config: Config) -> int:
-    task = load_task(config)
-    if not config.data:
-        raise UserError("--rescore needs --data, with a `completion` in each row")
-    rows = task.read(config.data)
-    for row in rows:
-        if "completion" not in row or isinstance(row["completion"], list | dict):
-            raise row.error("--rescore needs a `completion`, as text")
-    examples = task.examples(rows)
-    for start in range(0, len(examples), 256):
-        part = examples[start : start + 256]
-        usable = [example for example in part if not example.left_out]
-        texts = ["" if e.row["completion"] is None else str(e.row["completion"]) for e in usable]
-        scores = iter(checked_scores(task, usable, texts) if usable else [])
-        for example in part:
-            score = Score(None, "skipped", example.left_out) if example.left_out else next(scores)
-            print(json.dumps({"reward": score.reward, "verdict": score.verdict, "reason": score.reason}))
-    return 0
-
-
-def audit_reward(config: Config) -> int:
-    task = load_task(replace(config, holdout=0))
-    splits = task.splits()
-    examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
-    if not examples:
-        raise UserError("no row is left to audit")
-    print(result := audit(task, examples, AUDIT_ROWS))
-    return 1 if result.failures else 0
-
-
-def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | None) -> int:
-    if run and not (run / "model").is_dir():
-        raise UserError(f"{run} has no model/ yet; finish it with --resume {run}")
-    if rows == 0:
-        raise UserError("--eval-examples 0 leaves nothing to evaluate; without the flag, every row is used")
-    if out and out != run and (out / "config.yaml").exists():
-        raise UserError(f"--out {out} is the folder of another run")
-    task = load_task(config)
-    splits = {name: examples for name, examples in task.splits().items() if name != "train"}
-    if not any(splits.values()):
-        raise UserError("there are no held-out rows; give --data")
-    from .evaluate import Evaluation
-    from .report import write_report
-    from .resume import check_holdout
-    from .setup import prepare
-
-    if run:
-        check_holdout(run, config)
-    evaluation = Evaluation(prepare(config, task, splits), rows)
-    if folder := out or run:
-        folder.mkdir(parents=True, exist_ok=True)
-    print(as_text({config.model: evaluation.run(folder, run and run / "model")}))
-    if folder:
-        print(f"report: {write_report([folder], folder / 'report.html')}", file=sys.stderr)
-    return 0
-
-
-def compare_runs(runs: list[Path], out: Path) -> int:
-    from .report import write_report
-
-    for run in runs:
-        if not (run / "eval.json").is_file():
-            raise UserError(f"{run} has no eval.json; evaluate it alone first")
-    print(as_text({str(run): read_json(run / "eval.json") for run in runs}))
-    out.mkdir(parents=True, exist_ok=True)
-    print(f"report: {write_report(runs, out / 'comparison.html')}", file=sys.stderr)
-    return 0

@@ -8,8 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 
-from .data import read_text
-from .errors import UserError, unknown
+from .errors import UserError, read_text, unknown
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .backend.device import cuda_graph, own_heap, prepacked
 from .batch import pack
-from .device import cuda_graph, own_heap, prepacked
 from .model import Cache, Model
 
 PROMPT, NOBODY = -1, -2  # owners of a slot, beside the completions 0, 1, ...

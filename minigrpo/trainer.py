@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import processes
+from .backend import processes
+from .backend.device import clock
+from .backend.optimizer import Optimizer
 from .batch import log_probs, pack
 from .config import Config
-from .device import clock
 from .grpo import Algorithm, Tokens, objective
 from .model import Model
-from .optimizer import Optimizer
 from .sampler import Sampler
 from .task import Example, Score
 

@@ -41,8 +41,8 @@ def config(tiny, tmp_path):
 @pytest.fixture
 def trainer(config):
     """Makes a trainer for the toy task."""
-    from minigrpo.run import build_trainer
-    from minigrpo.setup import prepare
+    from minigrpo.run.prepare import prepare
+    from minigrpo.run.training import build_trainer
 
     def make(**settings):
         task = load_task(config(**settings))
@@ -72,4 +72,4 @@ def commands(capsys):
 def no_plots(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only the report's own tests do it."""
     if request.module.__name__ != "test_report":
-        monkeypatch.setattr("minigrpo.report.find_spec", lambda name: None)
+        monkeypatch.setattr("minigrpo.evidence.report.find_spec", lambda name: None)

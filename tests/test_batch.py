@@ -5,8 +5,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from minigrpo import batch
+from minigrpo.backend.huggingface import load_model
 from minigrpo.batch import log_probs, pack
-from minigrpo.checkpoint import load_model
 
 CPU = torch.device("cpu")
 

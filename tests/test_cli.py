@@ -10,7 +10,7 @@ from conftest import CASES, ROOT, TOY
 
 from minigrpo import Config, load_task
 from minigrpo.cli import Parser, configure
-from minigrpo.setup import resolve
+from minigrpo.run.prepare import resolve
 
 
 def test_flags_beat_the_file_and_add_to_its_reward_options():

@@ -3,7 +3,7 @@
 import pytest
 
 from minigrpo import UserError
-from minigrpo.data import read_rows
+from minigrpo.task.data import read_rows
 
 CLEAN = [{"question": 'Wer, "wo"; é?', "db_id": "a"}, {"question": "two\nlines", "db_id": "b"}]
 CSV = 'question,db_id\n"Wer, ""wo""; é?",a\n"two\nlines",b\n'

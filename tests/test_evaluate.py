@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 from conftest import lines, write_rows
 
-from minigrpo import Config, Example, Score, Task, evaluate, train
-from minigrpo.alerts import alerts
-from minigrpo.general import GeneralAbility
+from minigrpo import Config, Example, Score, Task, train
+from minigrpo.evidence import evaluate
+from minigrpo.evidence.general import GeneralAbility
+from minigrpo.run.alerts import alerts
 
 
 def results(run):

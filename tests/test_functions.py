@@ -4,9 +4,9 @@ import pytest
 from conftest import lines, write_rows
 
 from minigrpo import Config, UserError
-from minigrpo.data import make_row
-from minigrpo.functions import RewardFunctions
-from minigrpo.scoring import checked_scores
+from minigrpo.task.data import make_row
+from minigrpo.task.functions import RewardFunctions
+from minigrpo.task.scoring import checked_scores
 
 CHAT = [{"role": "user", "content": "hi"}]
 

@@ -8,7 +8,7 @@ import pytest
 from conftest import CASES, ROOT, lines, write_rows
 
 from minigrpo import Config, UserError, load_task
-from minigrpo.data import make_row
+from minigrpo.task.data import make_row
 
 RIGHT = {"category": "billing", "priority": 3, "action": "reply"}
 ORDERS = str(ROOT / "examples" / "orders" / "schema.json")

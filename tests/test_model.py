@@ -9,9 +9,9 @@ import transformers
 from tiny import EOS, SHAPE, write_tokenizer
 
 from minigrpo import Config, UserError
-from minigrpo.checkpoint import load_model, locate, read_architecture, save_model
+from minigrpo.backend.huggingface import load_model, locate, read_architecture, save_model
+from minigrpo.backend.tokenizer import Tokenizer
 from minigrpo.sampler import Sampler
-from minigrpo.tokenizer import Tokenizer
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
@@ -119,7 +119,7 @@ def edited(folder, tmp_path, drop=None, **changes):
 
 
 def test_only_the_default_model_is_pinned_and_a_given_revision_wins(monkeypatch):
-    monkeypatch.setattr("minigrpo.checkpoint.snapshot_download", lambda model, revision, **_: str(revision))
+    monkeypatch.setattr("minigrpo.backend.huggingface.snapshot_download", lambda model, revision, **_: str(revision))
     assert len(locate(Config.model).name) == 40
     assert (locate(Config.model, "main").name, locate("some/other").name) == ("main", "None")
 

@@ -5,8 +5,9 @@ from html.parser import HTMLParser
 
 from toy import Letters
 
-from minigrpo import report, train
-from minigrpo.setup import Setup
+from minigrpo import train
+from minigrpo.backend.setup import Setup
+from minigrpo.evidence import report
 
 MARKUP = "</pre><script>alert(1)</script><img src=x>"
 

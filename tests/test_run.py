@@ -17,9 +17,10 @@ from safetensors.torch import load_file
 from test_trainer import torchrun
 from toy import Letters
 
-from minigrpo import Score, UserError, resume, train
+from minigrpo import Score, UserError, train
 from minigrpo.batch import log_probs
 from minigrpo.config import read_settings
+from minigrpo.run import checkpoint
 
 
 def outcome(folder):
@@ -142,7 +143,8 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_go_on(commands, config
 
 KILL_AT_EVERY_WRITE = """
 import os, signal, sys, torch
-from minigrpo import Config, report, train
+from minigrpo import Config, train
+from minigrpo.evidence import report
 torch.set_num_threads(1)
 torch.optim.AdamW([torch.zeros(1)])  # slow imports, made once and not in every child
 report.find_spec = lambda name: None
@@ -184,7 +186,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(commands, config, straight
 
     run = train(config(steps=2))
     with monkeypatch.context() as patch:
-        patch.setattr(resume, "save_file", half_written)
+        patch.setattr(checkpoint, "save_file", half_written)
         result = commands.train("--resume", run, "--steps", 4)
     assert result.status == 2 and "No space left" in result.err
     commands.train("--resume", run)

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from test_batch import as_trees, separately
 
 from minigrpo import sampler
-from minigrpo.checkpoint import load_model
+from minigrpo.backend.huggingface import load_model
 from minigrpo.sampler import Sampler
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 9], [8], [1, 2, 3, 4, 5, 6, 7], [4] * 30]

@@ -8,7 +8,7 @@ import pytest
 from conftest import CASES, lines, write_rows
 
 from minigrpo import Config, load_task
-from minigrpo.data import make_row
+from minigrpo.task.data import make_row
 
 COUNT = "SELECT COUNT(*) FROM orders"
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 from minigrpo import Score
-from minigrpo.comparison import both_correct, change
-from minigrpo.stats import interval, sign_test
+from minigrpo.evidence.comparison import both_correct, change
+from minigrpo.evidence.stats import interval, sign_test
 
 
 @pytest.mark.parametrize(("right", "rows"), [(0, 1), (0, 20), (7, 20), (113, 256), (200, 200)])

@@ -6,8 +6,8 @@ import pytest
 from tiny import BOS, END, EOS, SCHEMA, TURN, VOCABULARY, write_tokenizer
 
 from minigrpo import UserError
-from minigrpo.checkpoint import locate
-from minigrpo.tokenizer import Tokenizer
+from minigrpo.backend.huggingface import locate
+from minigrpo.backend.tokenizer import Tokenizer
 
 
 def user(text):

@@ -81,9 +81,10 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(trainer, algorithm):
 TWO_PROCESSES = """
 import sys, torch, weakref
 from test_trainer import gradient
-from minigrpo import Config, load_task, processes
-from minigrpo.run import build_trainer
-from minigrpo.setup import prepare
+from minigrpo import Config, load_task
+from minigrpo.backend import processes
+from minigrpo.run.training import build_trainer
+from minigrpo.run.prepare import prepare
 with processes.joined(torch.device("cpu")):
     group = weakref.ref(torch.distributed.group.WORLD)
     for skip in (False, True):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from minigrpo.checkpoint import read_architecture, save_model
+from minigrpo.backend.huggingface import read_architecture, save_model
 from minigrpo.model import Model
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|end|>", "<schema>"]

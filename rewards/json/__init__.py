@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from minigrpo.config import Config, build, check, setting
-from minigrpo.data import Row, read_rows, read_text
+from minigrpo.errors import read_text
 from minigrpo.task import Example, Probes, Score, Task
+from minigrpo.task.data import Row, read_rows
 
 from .labels import fold, near_misses, read_labels, some_valid_answer
 from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, leaves, parse_strict, read_schema, spell, ticket_faults, walk

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from minigrpo.data import CsvRow, Row, make_row
+from minigrpo.task.data import CsvRow, Row, make_row
 
 from .protocol import leaves
 

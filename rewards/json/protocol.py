@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from minigrpo.data import read_json
-from minigrpo.errors import UserError
+from minigrpo.errors import UserError, read_json
 
 MAX_DEPTH = 64
 

@@ -10,9 +10,9 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from minigrpo.config import Config, build, check, setting
-from minigrpo.data import Row, make_row
 from minigrpo.errors import UserError
 from minigrpo.task import Example, Probes, Score, Task
+from minigrpo.task.data import Row, make_row
 
 from .builtin import generate
 from .compare import difference

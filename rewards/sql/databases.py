@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from minigrpo.data import Row, read_text
-from minigrpo.errors import UserError, unknown
+from minigrpo.errors import UserError, read_text, unknown
+from minigrpo.task.data import Row
 
 SUFFIXES = (".sqlite", ".sqlite3", ".db")
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from minigrpo.data import Row
 from minigrpo.errors import unknown
+from minigrpo.task.data import Row
 
 from .databases import Database
 from .syntax import CONSTRAINTS

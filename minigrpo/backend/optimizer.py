@@ -10,10 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..config import Config
+from ..errors import UserError
+from ..model import Model
 from . import processes
-from .config import Config
-from .errors import UserError
-from .model import Model
 
 
 class Optimizer:

@@ -9,13 +9,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..backend.files import append_lines, read_lines
+from ..backend.setup import Setup
+from ..errors import unknown
+from ..task.scoring import means, top_answer_share
+from ..trainer import Step
 from .alerts import alerts
-from .errors import unknown
-from .folder import append_lines, read_lines, rewind
-from .scoring import means, top_answer_share
-from .setup import Setup
+from .folder import rewind
 from .trackers import open_tracker
-from .trainer import Step
 
 
 def say(message: str) -> None:

@@ -13,9 +13,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .data import read_json, read_text
-from .errors import UserError
-from .task import Prompt
+from ..errors import UserError, read_json, read_text
+from ..task import Prompt
 
 # Stands inside special tokens that a user typed, while the template runs. Unicode reserves it for such internal use.
 DISARM = "\ufdd0"

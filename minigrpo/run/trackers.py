@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .config import Config
-from .errors import UserError
+from ..config import Config
+from ..errors import UserError
 
 
 def open_tracker(

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..backend.files import read_lines, write_atomically, write_lines
+from ..backend.setup import Setup
+from ..batch import pack
+from ..model import Model
+from ..sampler import Sampler
+from ..task import Example, Score
+from ..task.scoring import means, top_answer_share
 from .audit import best_constant
-from .batch import pack
 from .comparison import both_correct, change, describe
-from .folder import read_lines, write_atomically, write_lines
 from .general import general_task
-from .model import Model
-from .sampler import Sampler
-from .scoring import means, top_answer_share
-from .setup import Setup, prepare
 from .stats import interval
-from .task import Example, Score
 
 Groups = list[list[list[int]]]  # [prompt][rollout] -> token ids
 LOGIT_ROWS = 256  # tokens whose logits exist at one time
@@ -35,7 +35,8 @@ class Evaluation:
         self.folder: Path | None = None
         config, self.general = setup.config, None
         if (task := general_task(config)) and setup.tokenizer.template:
-            self.general = prepare(replace(config, max_new_tokens=task.max_new_tokens, samples=0), task, task.splits())
+            config = replace(config, max_new_tokens=task.max_new_tokens, samples=0)
+            self.general = replace(setup, config=config, task=task).with_splits(task.splits())
 
     def run(self, folder: Path | None, trained: Path | None = None) -> dict[str, Any]:
         """Figures for the base model, alone or beside the `trained` one. A `folder` gets them and the answers."""

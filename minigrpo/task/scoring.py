@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from .errors import RewardError, UserError
-from .task import Example, Score, Task
+from ..errors import RewardError, UserError
+from .contract import Example, Score, Task
 
 
 def checked_scores(task: Task, examples: list[Example], completions: list[str]) -> list[Score]:

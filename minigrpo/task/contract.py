@@ -1,20 +1,14 @@
-"""What a task is, and how one is found by name or path. Nothing here needs torch."""
+"""What a task is: it gives examples, and scores completions of them."""
 
-import importlib
-import importlib.util
-import pkgutil
 import random
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from . import rewards
-from .config import Config
+from ..config import Config
+from ..errors import UserError
 from .data import Row, read_rows
-from .errors import UserError, unknown
 
 Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no template
 
@@ -136,46 +130,3 @@ def hold_out(rows: list[Row], column: str, share: float, seed: int) -> dict[str,
         "train": [row for row, key in zip(rows, keys, strict=True) if key not in held],
         "test": [row for row, key in zip(rows, keys, strict=True) if key in held],
     }
-
-
-def import_file(path: Path) -> ModuleType:
-    """Run a user's Python file. It can import the files beside it, but they hide no installed package."""
-    spec = importlib.util.spec_from_file_location(f"minigrpo_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"there is no Python file {path}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"cannot import {path}: {type(error).__name__}: {error}") from error
-    return module
-
-
-def task_file(name: str) -> Path | None:
-    """The user's file that `--task name` means: a path, or rewards/NAME.py in the current folder."""
-    dropped_in = Path("rewards", f"{name}.py")
-    return Path(name) if name.endswith(".py") else dropped_in if dropped_in.is_file() else None
-
-
-def load_task(config: Config) -> Task:
-    """The one `Task` subclass in the module that `task` (or `reward.parser`) names; or the user's reward functions."""
-    name = config.task or config.reward.get("parser")
-    names = [module.name for module in pkgutil.iter_modules(rewards.__path__)]
-    if "functions" in config.reward:
-        if name:
-            raise UserError(f"give either --task {name} or reward functions, not both")
-        module = importlib.import_module(".functions", __package__)
-    elif not name:
-        raise UserError(f"give --task ({', '.join(names)} or a .py file), or --data with --reward FILE.py:NAME")
-    elif path := task_file(str(name)):
-        module = import_file(path)
-    elif name in names:
-        module = importlib.import_module(f"{rewards.__name__}.{name}")
-    else:
-        raise unknown("task", name, names)
-    classes = [c for c in vars(module).values() if isinstance(c, type) and issubclass(c, Task)]
-    classes = [c for c in classes if c.__module__ == module.__name__]
-    if len(classes) != 1:
-        raise UserError(f"{name} must define one subclass of minigrpo.Task, but defines {len(classes)}")
-    return classes[0](config)

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from ..errors import UserError, read_text
 
 HEADER_SEARCH = 50  # rows in which a CSV header is looked for
 SEPARATORS = ",;\t|"
@@ -58,22 +58,6 @@ def make_row(values: dict[str, Any], source: str, kind: type[Row] = Row) -> Row:
     row = kind(values)
     row.source = source
     return row
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')") from error
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
 
 
 def read_rows(path: Path | str, main: Sequence[str] = (), others: Collection[str] = ()) -> list[Row]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from .comparison import aligned
-from .scoring import checked_scores, means
-from .task import Example, Score, Task
+from ..task import Example, Score, Task
+from ..task.scoring import checked_scores, means
+from .tables import aligned
 
 CONSTANTS_TRIED = 8
 PADDING = "\n\nI hope that this helps. Let me know if you need anything else."

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from .comparison import by_section, headlines, table
-from .data import read_json
-from .folder import read_lines, write_atomically
+from ..backend.files import read_lines, write_atomically
+from ..errors import read_json
+from .tables import by_section, headlines, table
 
 EXAMPLES = 5  # of fixed rows, and of broken ones
 SMOOTHING = 10  # steps in a running mean

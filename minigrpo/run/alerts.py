@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
-from .stats import normal_interval
+from ..evidence.stats import normal_interval
 
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
 

@@ -11,9 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .data import read_json
-from .errors import UserError
-from .model import Architecture, Model
+from ..errors import UserError, read_json
+from ..model import Architecture, Model
 
 GRANITE = "granitemoehybrid"
 MODEL_TYPES = (GRANITE, "llama", "qwen2", "qwen3")

@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .config import Config, build, check, setting
+from ..config import Config, build, check, setting
+from ..errors import UserError, unknown
+from .contract import Example, Score, Task
 from .data import Row
-from .errors import UserError, unknown
 from .scoring import finite
-from .task import Example, Score, Task, import_file
+from .user_code import import_file
 
 ALWAYS = ("prompts", "completions", "completion_ids")
 

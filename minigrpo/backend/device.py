@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .errors import UserError
+from ..errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 GLIBC = platform.libc_ver()[0] == "glibc"

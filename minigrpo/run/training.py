@@ -1,37 +1,36 @@
 """A whole run: everything around the loop of trainer.py."""
 
 import gc
-import os
 import shlex
-import signal
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from . import processes
-from . import resume as checkpoints
+from ..backend import processes
+from ..backend.device import DTYPES
+from ..backend.files import read_lines, write_atomically, write_lines
+from ..backend.huggingface import load_model, save_model
+from ..backend.optimizer import Optimizer
+from ..backend.setup import Setup
+from ..config import Config
+from ..errors import RewardError, UserError
+from ..evidence.audit import audit
+from ..evidence.evaluate import Evaluation
+from ..evidence.report import write_report
+from ..evidence.tables import as_text
+from ..grpo import ALGORITHMS, Advantages, PolicyLoss
+from ..sampler import Sampler
+from ..task import Example, Score, Task, load_task
+from ..trainer import Trainer
+from . import checkpoint
 from .alerts import NOT_GENERALISING, reward_rose
-from .audit import audit
-from .checkpoint import load_model, save_model
-from .comparison import as_text
-from .config import Config
-from .device import DTYPES
-from .errors import RewardError, UserError
-from .evaluate import Evaluation
-from .folder import claim, read_lines, refuse_used, write_atomically, write_lines
-from .grpo import ALGORITHMS, Advantages, PolicyLoss
+from .folder import claim, refuse_used
 from .log import Log, say
-from .optimizer import Optimizer
-from .report import write_report
-from .sampler import Sampler
-from .setup import Setup, prepare
-from .task import Example, Score, Task, load_task
-from .trainer import Trainer
+from .prepare import prepare
+from .stopping import launcher, stop_requests
 
 QUICK_AUDIT_ROWS = 32
 
@@ -60,7 +59,7 @@ def train(
     if resume and not config.out:
         raise UserError("resuming needs `out`, the folder of the run")
     functions = [name for name, function in {"advantages": advantages, "loss": loss}.items() if function]
-    done = checkpoints.saved_step(Path(str(config.out)), setup, functions) if resume else 0
+    done = checkpoint.saved_step(Path(str(config.out)), setup, functions) if resume else 0
     evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
 
     with processes.joined(torch.device(config.device)):
@@ -70,7 +69,7 @@ def train(
         trainer = build_trainer(setup, advantages, loss)
         folder = processes.gather([open_folder(setup, trainer.optimizer, resume, functions)] if leader else [])[0]
         if done:
-            checkpoints.restore(folder, trainer.optimizer)
+            checkpoint.restore(folder, trainer.optimizer)
         finished = run_steps(trainer, setup, folder, done, evaluation)
     if not leader:
         return folder
@@ -120,10 +119,10 @@ def build_trainer(setup: Setup, advantages: Advantages | None = None, loss: Poli
 def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Sequence[str] = ()) -> Path:
     """Make the run's folder ready, and say what is about to happen."""
     config = setup.config
-    checkpoints.check_space(Path(config.out or "runs"), optimizer, config)
+    checkpoint.check_space(Path(config.out or "runs"), optimizer, config)
     folder = Path(str(config.out)) if resume else claim(config)
     write_atomically(folder / "config.yaml", config.to_yaml())
-    checkpoints.record_inputs(folder, setup, functions)
+    checkpoint.record_inputs(folder, setup, functions)
     left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
     write_lines(folder / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
 
@@ -160,7 +159,7 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
                         if log:
                             log.record(step, held_out)
                     if leader and config.save_every and done % config.save_every == 0:
-                        checkpoints.save(folder, trainer.optimizer, saved := done)
+                        checkpoint.save(folder, trainer.optimizer, saved := done)
                     if any(processes.gather([stop.is_set()])):
                         break
             except RewardError as error:
@@ -170,7 +169,7 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
                     raise
                 failure = UserError("out of memory")
         if leader and done > saved:
-            checkpoints.save(folder, trainer.optimizer, done)
+            checkpoint.save(folder, trainer.optimizer, done)
         if leader and done:
             for stale in ("eval.json", "answers.jsonl"):
                 (folder / stale).unlink(missing_ok=True)
@@ -183,33 +182,3 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
     if leader and done < config.steps:
         say(f"stopped and saved after step {done}. To continue: {again}")
     return done == config.steps
-
-
-def launcher() -> list[str]:
-    """How this user starts training."""
-    script = sys.argv[0]
-    if Path(script).name != "train.py":
-        return ["minigrpo-train"]
-    return (
-        ["python", script] if processes.count() == 1 else ["torchrun", f"--nproc-per-node={processes.count()}", script]
-    )
-
-
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a request to stop after this step. A second Ctrl-C stops at once."""
-    stop = threading.Event()
-
-    def request(number: int, _: object) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
-        os.write(2, b"\nfinishing this step, then saving; Ctrl-C again quits without saving\n")
-
-    in_main = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

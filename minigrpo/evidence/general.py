@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from .config import Config
-from .data import Row
-from .task import Example, Score, Task
+from ..config import Config
+from ..task import Example, Score, Task
+from ..task.data import Row
 
 FLAGS = re.IGNORECASE | re.DOTALL
 # The start of JSON or SQL. Only the start, because the answer may be cut off.

@@ -16,13 +16,13 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from .config import Config, read_settings
-from .data import read_json
-from .errors import UserError
-from .folder import LOGS, commit, flush, write_atomically
+from ..backend.files import commit, flush, write_atomically
+from ..backend.optimizer import Optimizer
+from ..backend.setup import Setup
+from ..config import Config, read_settings
+from ..errors import UserError, read_json
+from .folder import LOGS
 from .log import say
-from .optimizer import Optimizer
-from .setup import Setup
 
 FORMAT = 1
 # Settings that a resumed run may change: they leave alone what is being optimised.

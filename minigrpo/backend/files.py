@@ -1,0 +1,40 @@
+"""Files written so that a crash at any moment leaves them usable, and logs of one JSON object a line."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Make a finished draft the real file, in one step that survives a power cut."""
+    flush(draft)
+    draft.replace(path)
+
+
+def flush(path: Path) -> None:
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_suffix(".partial")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    commit(draft, path)
+
+
+def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    write_atomically(path, "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def append_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The complete lines of a log, which need not exist."""
+    if path.exists():
+        with path.open(encoding="utf-8") as file:
+            yield from (json.loads(line) for line in file if line.endswith("\n"))

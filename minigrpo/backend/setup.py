@@ -1,0 +1,68 @@
+"""Joins a task, which knows only text, to a model, which knows only token ids."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..config import Config
+from ..errors import UserError
+from ..model import Model
+from ..task import Completion, Example, Score, Task
+from ..task.scoring import checked_scores
+from .device import DTYPES
+from .huggingface import load_model, read_architecture
+from .tokenizer import Tokenizer
+
+
+@dataclass
+class Setup:
+    config: Config  # with nothing left to fill in
+    task: Task
+    base: Path  # the folder of the model that training starts from
+    tokenizer: Tokenizer
+    splits: dict[str, list[Example]]  # usable examples only
+    left_out: dict[str, list[Example]]
+    longest_prompt: int = 0
+
+    def with_splits(self, splits: dict[str, list[Example]]) -> "Setup":
+        """A setup with these examples. A prompt that is too long is left out, never cut: the question may be last."""
+        context, new_tokens = read_architecture(self.base).context, self.config.max_new_tokens
+        limit = min(self.config.max_prompt_tokens, context - new_tokens)
+        if limit < 1:
+            raise UserError(f"--max-new-tokens {new_tokens} leaves no room in the model's context of {context}")
+        setup = replace(self, splits={}, left_out={}, longest_prompt=0)
+        for name, examples in splits.items():
+            setup.splits[name], setup.left_out[name] = [], []
+            lengths = self.tokenizer.lengths([example.messages for example in examples], limit)
+            for example, length in zip(examples, lengths, strict=True):
+                if example.left_out:
+                    setup.left_out[name].append(example)
+                elif 0 < length <= limit:
+                    setup.splits[name].append(example)
+                    setup.longest_prompt = max(setup.longest_prompt, length)
+                else:
+                    cause = f"too long: over the limit of {limit} tokens (--max-prompt-tokens)" if length else "empty"
+                    setup.left_out[name].append(replace(example, left_out=f"the prompt is {cause}"))
+        return setup
+
+    def load(self, folder: Path) -> Model:
+        """A model that will not be trained."""
+        return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
+
+    def encode(self, example: Example) -> list[int]:
+        return self.tokenizer.encode(example.messages)
+
+    def decode(self, ids: list[int]) -> Completion:
+        completion = Completion(self.tokenizer.decode(ids))
+        completion.ids = ids
+        return completion
+
+    def score(self, examples: list[Example], groups: list[list[list[int]]]) -> list[list[Score]]:
+        """Scores [prompt][rollout] of completions [prompt][rollout], from one call of the task."""
+        repeated = [example for example, group in zip(examples, groups, strict=True) for _ in group]
+        scores = iter(checked_scores(self.task, repeated, [self.decode(ids) for group in groups for ids in group]))
+        return [[next(scores) for _ in group] for group in groups]
+
+    def causes(self, split: str) -> dict[str, int]:
+        """How many of a split's rows were left out, by cause."""
+        return dict(Counter(example.left_out.partition(":")[0] for example in self.left_out[split]))

@@ -1,0 +1,1 @@
+"""Whether training helped: evaluation, statistics, the audit, general ability and the report."""

@@ -1,0 +1,53 @@
+"""Scores of the same rows before and after training -> the figures of eval.json."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from ..task import Score
+from ..task.scoring import measures
+from .stats import interval, normal_interval, sign_test
+
+SIGNIFICANT = 0.05
+
+
+def describe(scores: Sequence[Score]) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+    """Each measure's mean, and its interval."""
+    values = measures(scores)
+    return {name: fmean(v) for name, v in values.items()}, {name: interval(v) for name, v in values.items()}
+
+
+def change(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
+    """The paired difference in accuracy; or in reward, for a task without verdicts."""
+    pairs = list(zip(before, after, strict=True))
+    if any(a.verdict or b.verdict for a, b in pairs):
+        measure, gains = "accuracy", [float(b.verdict == "correct") - (a.verdict == "correct") for a, b in pairs]
+    else:
+        measure = "reward"
+        gains = [b.reward - a.reward for a, b in pairs if a.reward is not None and b.reward is not None] or [0.0]
+    fixed, broken = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+    p, difference = sign_test(fixed, broken), fmean(gains)
+    real = p < SIGNIFICANT and (fixed - broken) * difference > 0
+    return {
+        "measure": measure,
+        "difference": difference,
+        "interval": normal_interval(gains),
+        "fixed": fixed,
+        "broken": broken,
+        "p": p,
+        "verdict": ("better" if difference > 0 else "worse") if real else "within noise" if any(gains) else "no change",
+    }
+
+
+def both_correct(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
+    """Metrics that only right answers have, such as a query's cost, on the rows that both models got right.
+
+    Averaged over all of a model's right answers, they would rise just because it learned the harder questions.
+    """
+    pairs = [(a, b) for a, b in zip(before, after, strict=True) if a.verdict == b.verdict == "correct"]
+    others = {name for score in (*before, *after) if score.verdict != "correct" for name in score.metrics}
+    result: dict[str, Any] = {"rows": len(pairs)}
+    for side, scores in zip(("before", "after"), zip(*pairs, strict=True), strict=False):
+        kept = {k: v for k, v in measures(scores).items() if k not in others and not k.endswith(("accuracy", "reward"))}
+        result[side] = {name: fmean(values) for name, values in kept.items()}
+    return result

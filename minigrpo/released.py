@@ -1,0 +1,80 @@
+"""Import paths that have no file of their own: those of the released layout, and a checkout's `minigrpo.rewards`.
+
+Nothing is imported until a program asks for it. The rest of minigrpo uses no released path.
+"""
+
+import sys
+from collections import ChainMap
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+# A released module -> the module that it now is, and then those that took over some of its names.
+MOVED = {
+    "alerts": ["run.alerts"],
+    "audit": ["evidence.audit"],
+    "checkpoint": ["backend.huggingface"],
+    "cli": ["cli", "run.commands"],
+    "comparison": ["evidence.comparison", "evidence.tables"],
+    "data": ["task.data", "errors"],
+    "device": ["backend.device"],
+    "evaluate": ["evidence.evaluate"],
+    "folder": ["run.folder", "backend.files"],
+    "functions": ["task.functions"],
+    "general": ["evidence.general"],
+    "log": ["run.log"],
+    "optimizer": ["backend.optimizer"],
+    "processes": ["backend.processes"],
+    "report": ["evidence.report"],
+    "resume": ["run.checkpoint"],
+    "run": ["run", "run.training"],
+    "scoring": ["task.scoring"],
+    "setup": ["run.prepare"],
+    "stats": ["evidence.stats"],
+    "tokenizer": ["backend.tokenizer"],
+    "trackers": ["run.trackers"],
+}
+
+
+class Finder:
+    """Python asks this about every import, before it looks for a file."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != "minigrpo" or module not in (*MOVED, "rewards"):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if module == "rewards":  # a wheel installs the tasks inside the package; a checkout has them beside it
+            return spec or spec_from_file_location(name, Path(__file__).parent.parent / "rewards" / "__init__.py")
+        spec = spec or ModuleSpec(name, None)
+        spec.loader = Loader(name, spec.origin or "")
+        return spec
+
+
+class Loader(SourceFileLoader):
+    """Loads the module that a released one now is, and has it look elsewhere for the names that left."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        home, *others = (f"minigrpo.{name}" for name in MOVED[self.name.removeprefix("minigrpo.")])
+
+        def elsewhere(name: str) -> Any:
+            if name == "__all__" or not name.startswith("_"):
+                names = ChainMap(vars(module), *(vars(import_module(other)) for other in others))
+                if name == "__all__":
+                    return [public for public in names if not public.startswith("_")]
+                if name in names:
+                    return names[name]
+            raise AttributeError(f"module {home!r} has no attribute {name!r}")
+
+        if home == self.name:
+            super().exec_module(module)
+        else:
+            sys.modules[self.name] = module = import_module(home)
+        vars(module)["__getattr__"] = elsewhere
+
+
+sys.meta_path.insert(0, Finder())

@@ -1,0 +1,1 @@
+"""Everything around the loop: preparing a run, its folder, saving and resuming, logs and warnings."""

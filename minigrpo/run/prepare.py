@@ -1,0 +1,62 @@
+"""Turns a config into what training and evaluation both start from. Mistakes surface here, before any weight loads."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..backend.device import best_precision, choose_device
+from ..backend.huggingface import locate, read_architecture
+from ..backend.setup import Setup
+from ..backend.tokenizer import Tokenizer
+from ..config import Config
+from ..errors import unknown
+from ..grpo import ALGORITHMS
+from ..task import Example, Task, task_file
+
+
+def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Setup:
+    config = resolve(config, task)
+    base = locate(config.model, config.revision)
+    if not Path(config.model).is_dir():
+        config.revision = base.name
+    read_architecture(base)  # a model that is not supported is named before its tokenizer can fail
+    return Setup(config, task, base, Tokenizer(base, config.template_arguments), {}, {}).with_splits(splits)
+
+
+def resolve(config: Config, task: Task) -> Config:
+    """The config with the task's, the algorithm's and the device's defaults filled in, and its paths absolute."""
+    if config.algorithm not in ALGORITHMS:
+        raise unknown("--algorithm", config.algorithm, ALGORITHMS)
+    algorithm, device = ALGORITHMS[config.algorithm], choose_device(config.device)
+    precision = config.precision or best_precision(device)
+    defaults: dict[str, Any] = {
+        "task": config.reward.get("parser"),
+        "learning_rate": (precision == "fp32" and task.fp32_learning_rate) or task.learning_rate,
+        "max_new_tokens": task.max_new_tokens,
+        "clip_low": algorithm.clip_low,
+        "clip_high": algorithm.clip_high,
+        "device": str(device),
+        "precision": precision,
+        "prompts_per_step": task.cpu_prompts_per_step if device == torch.device("cpu") else 16,
+        "token_budget": {"cuda": 8192, "mps": 2048, "cpu": 640}[device.type],
+    }
+    config = replace(config, **{key: value for key, value in defaults.items() if getattr(config, key) is None})
+    for key in ("model", "data", "eval_data", "db", "general"):
+        setattr(config, key, absolute(getattr(config, key)))
+    if config.task and (path := task_file(config.task)):
+        config.task = str(path.absolute())
+    # A bare word may be both an option's value and the name of a folder, so only names with a dot count as files.
+    config.reward = {key: absolute(value) if "." in str(value) else value for key, value in config.reward.items()}
+    return config
+
+
+def absolute(value: Any) -> Any:
+    """Text that names a file, alone or as FILE:NAME, made to name it from any folder."""
+    if isinstance(value, list):
+        return [absolute(item) for item in value]
+    if isinstance(value, str) and any(map(os.path.exists, (value, value.rpartition(":")[0]))):
+        return os.path.abspath(value)
+    return value

@@ -1,0 +1,41 @@
+"""Finds the task that a config names."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+from ..config import Config
+from ..errors import UserError, unknown
+from .contract import Task
+from .functions import RewardFunctions
+from .user_code import import_file
+
+
+def task_file(name: str) -> Path | None:
+    """The user's file that `--task name` means: a path, or rewards/NAME.py in the current folder."""
+    dropped_in = Path("rewards", f"{name}.py")
+    return Path(name) if name.endswith(".py") else dropped_in if dropped_in.is_file() else None
+
+
+def load_task(config: Config) -> Task:
+    """The one `Task` subclass in the module that `task` (or `reward.parser`) names; or the user's reward functions."""
+    name = config.task or config.reward.get("parser")
+    rewards = importlib.import_module("minigrpo.rewards")
+    names = [module.name for module in pkgutil.iter_modules(rewards.__path__)]
+    if "functions" in config.reward:
+        if name:
+            raise UserError(f"give either --task {name} or reward functions, not both")
+        return RewardFunctions(config)
+    if not name:
+        raise UserError(f"give --task ({', '.join(names)} or a .py file), or --data with --reward FILE.py:NAME")
+    if path := task_file(str(name)):
+        module = import_file(path)
+    elif name in names:
+        module = importlib.import_module(f"{rewards.__name__}.{name}")
+    else:
+        raise unknown("task", name, names)
+    classes = [c for c in vars(module).values() if isinstance(c, type) and issubclass(c, Task)]
+    classes = [c for c in classes if c.__module__ == module.__name__]
+    if len(classes) != 1:
+        raise UserError(f"{name} must define one subclass of minigrpo.Task, but defines {len(classes)}")
+    return classes[0](config)
