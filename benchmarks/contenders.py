@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from minigrpo import Config, Example, Score, Task
-from minigrpo.backend.device import choose_device, clock
+from minigrpo.backend.device import clock
 from minigrpo.run.prepare import prepare
 from minigrpo.run.training import build_trainer
 
@@ -84,7 +84,6 @@ def run_trl(w: Workload, micro_batch: int, vllm: bool) -> Timing:
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    choose_device(w.device)  # the same allocator settings
     timing, started = Timing(), clock()
 
     class Stopwatch(TrainerCallback):  # type: ignore[misc]

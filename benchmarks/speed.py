@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from minigrpo import Config
+from minigrpo.backend.allocator import tune_allocator
 from minigrpo.backend.device import best_precision, choose_device
 from minigrpo.backend.huggingface import locate
 from minigrpo.evidence.tables import aligned
@@ -27,8 +28,8 @@ LENGTHS = {"sql": (256, 48), "long": (64, 256)}  # prompt tokens, new tokens
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it in a fresh process, so that its peak memory is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """Call it in a fresh process, so that its peak memory is its own, with the commands' allocator settings."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=tune_allocator) as pool:
         return pool.submit(function, *arguments).result()
 
 

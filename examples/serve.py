@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from minigrpo import Config, load_task
+from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.config import read_settings
 from minigrpo.run.prepare import prepare
-from minigrpo.sampler import Sampler
 from minigrpo.task.data import make_row
 
 TEMPERATURES = (0.0, 0.7, 1.0)  # a second greedy try would repeat the first
@@ -28,7 +28,7 @@ def labeller(run: Path) -> Callable[[str], str | None]:
         examples = setup.task.examples([make_row({"ticket": ticket}, "the ticket")])
         prompt = setup.encode(examples[0])
         for attempt, temperature in enumerate(TEMPERATURES if len(prompt) <= config.max_prompt_tokens else ()):
-            sampler = Sampler(model, stops, config.max_new_tokens, temperature, config.token_budget)
+            sampler = FastSampler(model, stops, config.max_new_tokens, temperature, config.token_budget)
             [[score]] = setup.score(examples, sampler([prompt], 1, [attempt]))
             if score.metrics["schema_valid_rate"]:
                 return score.answer

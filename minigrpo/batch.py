@@ -1,18 +1,19 @@
-"""Sequences -> tree-masked rows -> per-token log-probabilities.
+"""Token sequences in, the log-probability of each token out.
 
-The completions of a group share their prompt, and often their first words too. A row holds each shared token once.
-For the sequences `p p a a`, `p p a b` and `p p c`:
+The completions of a group share their prompt, and often their first words too. So a row holds them as a tree,
+with each shared token once. For the sequences `p p a a`, `p p a b` and `p p c`:
 
     slot       0 1 2 3 4 5
     token      p p a a b c
     position   0 1 2 3 3 2
     end        6 6 5 4 5 6
 
-Sorting the sequences lists this tree depth first, so the tokens that continue slot j fill the slots up to end[j],
+A slot is an index in the row, a position is an index in the sequence, and a path is the slots of one sequence.
+Sorting the sequences lists the tree depth first, so all that continues slot j lies between j and end[j],
 and the whole mask is "i sees j when j <= i < end[j]". Values and gradients are those of separate sequences.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -23,43 +24,50 @@ from torch.utils.checkpoint import checkpoint
 
 from .model import Model
 
+Ids = list[int]  # a sequence of tokens
+
 ATTENTION_PARITY = 2048  # the row length at which a token's attention takes about as long as the rest of its work
 HEAD_CHUNK = 1024  # tokens whose logits exist at one time
 
 
 @dataclass
-class Row:
-    """A tree under construction."""
+class Tree:
+    """One row, under construction."""
 
-    tokens: list[int] = field(default_factory=list)
+    tokens: Ids = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
     paths: dict[int, list[int]] = field(default_factory=dict)  # a sequence's index -> the slots of its tokens
     last: list[int] = field(default_factory=list)  # the latest path
 
-    def shared(self, sequence: list[int]) -> int:
+    def shared(self, sequence: Ids) -> int:
         """How many of the sequence's first tokens are already here. In sorted order, the latest path has the most."""
-        matches = [self.tokens[slot] == token for slot, token in zip(self.last, sequence, strict=False)]
-        return [*matches, False].index(False)
+        count = 0
+        while count < min(len(sequence), len(self.last)) and sequence[count] == self.tokens[self.last[count]]:
+            count += 1
+        return count
 
-    def add(self, index: int, sequence: list[int], shared: int) -> None:
-        start = len(self.tokens)
-        self.tokens += sequence[shared:]
-        self.positions += range(shared, len(sequence))
-        self.ends += [len(self.tokens)] * (len(sequence) - shared)
-        for slot in self.last[:shared]:
+    def add(self, index: int, sequence: Ids, shared: int) -> None:
+        """Branch off the latest path after its first `shared` tokens."""
+        path = self.last[:shared]
+        for position in range(shared, len(sequence)):
+            path.append(len(self.tokens))
+            self.tokens.append(sequence[position])
+            self.positions.append(position)
+            self.ends.append(0)
+        for slot in path:
             self.ends[slot] = len(self.tokens)
-        self.last = self.paths[index] = [*self.last[:shared], *range(start, len(self.tokens))]
+        self.last = self.paths[index] = path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
-    """Rows that go through the model together."""
+    """A micro-batch: rows that go through the model together. A place is an index in the rows laid end to end."""
 
     tokens: Tensor  # [rows, slots]
     positions: Tensor  # [rows, slots]
     ends: Tensor  # [rows, slots], 0 in padding
-    paths: dict[int, Tensor]  # a sequence's index -> its tokens' places in the flattened [rows * slots]
+    paths: dict[int, Tensor]  # a sequence's index -> the places of its tokens
 
     @property
     def mask(self) -> Tensor:
@@ -68,71 +76,110 @@ class Batch:
         i = j[:, None]
         return (j == i) | ((j < i) & (i < self.ends[:, None, :]))
 
-    def places(self, completions: Sequence[list[int]]) -> Tensor:
+    def places(self, completions: Sequence[Ids]) -> Tensor:
         """Where each token of this batch's completions is predicted, one completion after another."""
         return torch.cat([path[-len(completions[index]) :] for index, path in self.paths.items()])
 
 
-def pack(sequences: Sequence[list[int]], token_budget: int, device: torch.device) -> list[Batch]:
-    """Lay the sequences out as trees, in batches of at most `token_budget` slots (or 1.5 long sequences)."""
+def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> list[Batch]:
+    """Lay the sequences out as trees, and stack those in batches of about `token_budget` slots at most."""
+    rows: list[Tree] = []
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index]):
+        sequence = sequences[index]
+        if not rows or needs_new_row(rows[-1], sequence, token_budget):
+            rows.append(Tree())
+        rows[-1].add(index, sequence, rows[-1].shared(sequence))
 
-    def cost(length: int) -> float:
-        return length + length**2 / ATTENTION_PARITY
-
-    rows = [Row()]
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence, length = sequences[index], len(rows[-1].tokens)
-        shared = rows[-1].shared(sequence)
-        grown = length + len(sequence) - shared
-        full = grown > max(token_budget, 1.5 * shared)  # a prompt longer than the budget is still worth sharing
-        # Attention is dense within a row, so at some length it is cheaper to repeat the shared tokens in a new one.
-        if 0 < length < grown and (full or cost(grown) > cost(length) + cost(len(sequence))):
-            rows.append(Row())
-            shared = 0
-        rows[-1].add(index, sequence, shared)
-
-    rows.sort(key=lambda row: -len(row.tokens))  # neighbours of like length need little padding
+    rows.sort(key=lambda row: len(row.tokens), reverse=True)  # neighbours of like length need little padding
     batches = []
-    while rows and rows[0].tokens:
+    while rows:
         count = max(1, token_budget // len(rows[0].tokens))
         batches.append(stack(rows[:count], device))
         del rows[:count]
     return batches
 
 
-def stack(rows: list[Row], device: torch.device) -> Batch:
-    """Pad the rows to the length of the first."""
-    grids = pad_sequence([torch.tensor([row.tokens, row.positions, row.ends]).T for row in rows], batch_first=True)
-    tokens, positions, ends = grids.to(device).unbind(-1)
-    width = tokens.shape[1]
-    paths = {index: r * width + torch.tensor(path) for r, row in enumerate(rows) for index, path in row.paths.items()}
-    return Batch(tokens, positions, ends, paths)
+def needs_new_row(row: Tree, sequence: Ids, token_budget: int) -> bool:
+    """Whether the row is full, or so long that its attention costs more than repeating the shared tokens would."""
+
+    def cost(length: int) -> float:
+        return length + length**2 / ATTENTION_PARITY
+
+    length, shared = len(row.tokens), row.shared(sequence)
+    grown = length + len(sequence) - shared
+    if grown == length:  # the row already holds all of it
+        return False
+    room = max(token_budget, 1.5 * shared)  # a prompt past the budget gets half as much again, to be shared at all
+    cheaper_apart = cost(length) + cost(len(sequence)) < cost(grown)
+    return grown > room or cheaper_apart
 
 
-def log_probs(model: Model, batch: Batch, completions: Sequence[list[int]], temperature: float) -> Tensor:
-    """log p(token | all before it) for the completions of `batch.paths`: [completions, tokens], padded with 0.
+def stack(rows: list[Tree], device: torch.device) -> Batch:
+    """Pad the rows to one length."""
 
-    The batch must hold `prompt + completion[:-1]`: a completion's last token is predicted but never read.
+    def grid(lists: list[list[int]]) -> Tensor:
+        return pad_sequence([torch.tensor(values) for values in lists], batch_first=True).to(device)
+
+    tokens = grid([row.tokens for row in rows])
+    paths = {}
+    for number, row in enumerate(rows):
+        for index, slots in row.paths.items():
+            paths[index] = number * tokens.shape[1] + torch.tensor(slots)
+    return Batch(tokens, grid([row.positions for row in rows]), grid([row.ends for row in rows]), paths)
+
+
+class Predictions:
+    """One pass of a model over a batch, read at its completions' tokens.
+
+    The batch holds `prompt + completion[:-1]`, since each token is predicted at the place of the one before it.
+    Results are [completions, tokens], in the order of `batch.paths`, and padded with 0.
     """
-    targets = torch.tensor([token for index in batch.paths for token in completions[index]])
-    # Completions that begin alike ask for the same pair (place, target). Written as one integer, each is computed once.
-    vocabulary = model.arch.vocabulary
-    pairs, asked = (batch.places(completions) * vocabulary + targets).unique(return_inverse=True)
-    lengths = [len(completions[index]) for index in batch.paths]
-    asked = pad_sequence(list(asked.split(lengths)), batch_first=True, padding_value=len(pairs))
-    pairs, asked = pairs.to(model.device), asked.to(model.device)  # `asked` [completions, tokens] indexes `pairs`
-    hidden = model(batch.tokens, batch.positions, batch.mask).flatten(0, 1).index_select(0, pairs // vocabulary)
-    values = head_log_probs(model, hidden, pairs % vocabulary, temperature)
-    return F.pad(values, (0, 1)).index_select(0, asked.flatten()).view_as(asked)  # padding asks for the added 0
+
+    def __init__(self, model: Model, batch: Batch, completions: Sequence[Ids], temperature: float) -> None:
+        self.model, self.temperature = model, temperature
+        self.lengths = [len(completions[index]) for index in batch.paths]
+        targets = torch.tensor([token for index in batch.paths for token in completions[index]])
+        # Completions that begin alike ask for the same target at the same place, so each such pair is computed once.
+        pairs = torch.stack([batch.places(completions), targets], dim=1)  # [all the completions' tokens, 2]
+        distinct, self.pair_of_token = pairs.unique(dim=0, return_inverse=True)  # each token's row of `distinct`
+        places, self.distinct_targets = distinct.to(model.device).unbind(dim=1)
+        hidden = model(batch.tokens, batch.positions, batch.mask).flatten(0, 1)  # [places, width]
+        self.hidden = hidden.index_select(0, places)  # [distinct pairs, width]
+
+    def log_probs(self) -> Tensor:
+        """log p(token | all before it)."""
+        return self.by_completion(head_log_probs(self.model, self.hidden, self.distinct_targets, self.temperature))
+
+    def entropy(self) -> Tensor:
+        """The entropy of the model's distribution at each token."""
+
+        def of_chunk(hidden: Tensor) -> Tensor:
+            log_p = self.model.logits(hidden, self.temperature).log_softmax(-1)
+            return -(log_p.exp() * log_p).sum(-1)
+
+        return self.by_completion(in_chunks(of_chunk, self.hidden))
+
+    def by_completion(self, values: Tensor) -> Tensor:
+        """[distinct pairs] -> [completions, tokens]."""
+        by_token = values.index_select(0, self.pair_of_token.to(values.device))
+        return pad_sequence(list(by_token.split(self.lengths)), batch_first=True)
+
+
+def log_probs(model: Model, batch: Batch, completions: Sequence[Ids], temperature: float) -> Tensor:
+    return Predictions(model, batch, completions, temperature).log_probs()
 
 
 def head_log_probs(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """log_softmax(model.logits(hidden, temperature)) at `targets`, a chunk of the tokens at a time."""
+    """log_softmax(logits) at `targets` [tokens], given `hidden` [tokens, width]."""
 
-    def part(hidden: Tensor, targets: Tensor) -> Tensor:
+    def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
         return -F.cross_entropy(model.logits(hidden, temperature), targets, reduction="none")
 
-    # A token's logits are 400 kB. `checkpoint` drops a chunk's, and computes them again in the backward pass.
-    # That pass begins with the last chunk, which may therefore keep its own.
-    *others, last = zip(hidden.split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
-    return torch.cat([*(checkpoint(part, *chunk, use_reentrant=False) for chunk in others), part(*last)])
+    return in_chunks(of_chunk, hidden, targets)
+
+
+def in_chunks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, on HEAD_CHUNK tokens at a time, because a token's 100,000 logits take 400 kB."""
+    chunks = zip(*(tensor.split(HEAD_CHUNK) for tensor in inputs), strict=True)
+    # `checkpoint` drops a chunk's logits, and computes them again in the backward pass.
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])

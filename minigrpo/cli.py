@@ -8,10 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
+from .backend.allocator import tune_allocator
 from .config import Config, parse_yaml, read_settings
 from .errors import UserError, unknown
 from .run.commands import audit_reward, compare_runs, evaluate, rescore
-from .task import load_task
 
 
 class Parser(argparse.ArgumentParser):
@@ -74,12 +74,13 @@ def configure(flags: dict[str, Any], run: Path | None = None) -> Config:
     return Config(**settings)
 
 
-def command(function: Callable[[Sequence[str] | None], int]) -> Callable[..., int]:
-    """End a user's mistake with status 2 and one message."""
+def command(function: Callable[..., int]) -> Callable[..., int]:
+    """Take charge of the process: tune its allocator, and end a user's mistake with status 2 and one message."""
 
-    def guarded(argv: Sequence[str] | None = None) -> int:
+    def guarded(argv: Sequence[str] | None = None, **options: Any) -> int:
+        tune_allocator()
         try:
-            return function(argv)
+            return function(argv, **options)
         except (UserError, OSError) as error:
             message = str(error)
         except (RuntimeError, MemoryError) as error:
@@ -95,17 +96,17 @@ def command(function: Callable[[Sequence[str] | None], int]) -> Callable[..., in
 
 
 @command
-def train_command(argv: Sequence[str] | None) -> int:
+def train_command(argv: Sequence[str] | None, **functions: Any) -> int:
+    """A script of your own may pass `train`'s `advantages`, `loss` or `collect`, and so has all the flags."""
     parser = Parser("Train a model with GRPO.")
     parser.add_argument("--resume", metavar="RUN_DIR", type=Path, help="continue this run; --steps extends it")
     flags = parser.flags(argv)
     if "resume" in flags and Path(flags.get("out", flags["resume"])) != flags["resume"]:
         raise UserError("--resume continues a run in its own folder, so it takes no other --out")
     config = configure(flags | ({"out": flags["resume"]} if "resume" in flags else {}), flags.get("resume"))
-    task = load_task(config)
     from .run.training import train
 
-    train(config, task, resume="resume" in flags)
+    train(config, resume="resume" in flags, **functions)
     return 0
 
 

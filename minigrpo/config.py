@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -76,6 +76,10 @@ class Config:
     def __post_init__(self) -> None:
         self.reward = reward_options(self.reward)
         check(self, "--{flag}")
+
+    def filled(self, defaults: Mapping[str, Any]) -> "Config":
+        """A copy in which these values stand for the settings that were left at None."""
+        return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     def to_yaml(self) -> str:
         """The run's record. It names no `out`, so that repeating the run writes a new folder."""

@@ -7,6 +7,7 @@ GRPO and its published variants differ in three choices: the advantages, the pol
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ MAX_LOG_RATIO = 20.0  # far beyond any clip bound, and far from overflowing fp32
 
 def centred_advantages(rewards: Tensor) -> Tensor:
     """A = r - mean(r) within each group."""
-    # The mean of eight times 99.7 is not quite 99.7. Measured from the group's best, equal rewards are exactly 0.
+    # Subtract the group's best first, so that equal rewards give exactly 0 and not the rounding error of their mean.
     rewards = rewards - rewards.nan_to_num(-torch.inf).amax(-1, keepdim=True)
     return (rewards - rewards.nanmean(-1, keepdim=True)).nan_to_num(0.0)
 
@@ -33,18 +34,25 @@ def normalised_advantages(rewards: Tensor) -> Tensor:
     return centred / (variance.sqrt() + 1e-4)
 
 
-# Policy losses: one value a token.
+# Policy losses: tokens -> the loss, and where it was clipped. Each is [completions, tokens], or [completions, 1].
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a policy loss may use. Log-probabilities are [completions, tokens], and 0 in padding."""
+    """What a policy loss may use. Log-probabilities are [completions, tokens], and 0 where `mask` is false."""
 
-    policy: Tensor  # under the weights being trained: the only one with a gradient
-    old: Tensor  # under the weights that drew the completions
-    reference: Tensor  # under the weights that the run began with
-    mask: Tensor  # true for real tokens
+    policy: Tensor  # under the model being trained: the only one of the three with a gradient
+    old: Tensor  # under the model that drew the completions
+    reference: Tensor  # under the model that the run began with
+    mask: Tensor  # true for the tokens that are trained on: not padding, and not what a tool wrote
     advantages: Tensor  # [completions, 1]
+    compute_entropy: Callable[[], Tensor] | None = None
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        """-sum of p log p over the vocabulary, under the policy and with a gradient. Computed only when asked for."""
+        assert self.compute_entropy, "these tokens were made without `compute_entropy`"
+        return self.compute_entropy() * self.mask
 
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:
@@ -70,13 +78,13 @@ def sequence_ratio_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor
 
 
 def capped_weight_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """CISPO: -min(ratio, high) * A * log policy. The ratio is only a weight, so every token keeps a gradient."""
+    """CISPO: -min(ratio, high) * A * log policy. The ratio is a constant factor, so every token keeps a gradient."""
     ratio = bounded_exp(tokens.policy - tokens.old).detach()
     return -ratio.clamp(max=high) * tokens.advantages * tokens.policy, ratio > high
 
 
-# Weights: lengths [completions] of the whole batch -> the weight of each completion's tokens.
-# They are fixed before the batch is cut into pieces, so the loss does not depend on the cut.
+# Weights: lengths [completions] of the whole step -> the weight of each completion's tokens.
+# They are fixed before the step is cut into micro-batches, so the loss does not depend on the cut.
 
 
 def mean_of_completions(lengths: Tensor, max_new_tokens: int) -> Tensor:
@@ -90,7 +98,7 @@ def mean_of_tokens(lengths: Tensor, max_new_tokens: int) -> Tensor:
 
 
 def constant_weight(lengths: Tensor, max_new_tokens: int) -> Tensor:
-    """Every token counts the same, and the same in every batch."""
+    """Every token counts the same, and the same in every step."""
     return torch.full(lengths.shape, 1 / (len(lengths) * max_new_tokens))
 
 
@@ -105,8 +113,8 @@ class Algorithm:
     advantages: Advantages = normalised_advantages
     policy_loss: PolicyLoss = token_ratio_loss
     weights: Callable[[Tensor, int], Tensor] = mean_of_completions
-    clip_low: float = 0.2
-    clip_high: float = 0.2
+    clip_low: float = 0.2  # a ratio is clipped to [1 - clip_low, 1 + clip_high]
+    clip_high: float = 0.2  # CISPO alone caps it at clip_high itself
     ignore_cut_off: bool = False  # leave completions that ran into max_new_tokens out of the loss
 
 
@@ -120,15 +128,15 @@ ALGORITHMS = {
 
 
 def k3(policy: Tensor, reference: Tensor) -> Tensor:
-    """r - log r - 1 with r = reference / policy: an estimate of KL(policy || reference) that is never negative."""
+    """x - log x - 1 with x = exp(reference - policy): the paper's estimate of KL(policy || reference)."""
     log_ratio = (reference - policy).clamp(max=MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
-def objective(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, Tensor]:
-    """These completions' part of the loss; and, for the record, their tokens' [KL, -log p, clipped, 1] summed."""
+def grpo_loss(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
+    """These completions' part of the loss; and, for the log, some measures of each token."""
     policy_loss, was_clipped = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
     kl = k3(tokens.policy, tokens.reference)
     loss = (weights[:, None] * (policy_loss + beta * kl) * tokens.mask).sum()
-    sums = [(value * tokens.mask).sum() for value in (kl, -tokens.policy, was_clipped, 1.0)]
-    return loss, torch.stack(sums).detach()
+    # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
+    return loss, {"kl": kl, "entropy": -tokens.policy, "clip_fraction": was_clipped}

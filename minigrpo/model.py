@@ -38,11 +38,11 @@ class Architecture:
 class Cache:
     """Keys and values of earlier tokens, and the slots that this forward pass writes."""
 
-    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]; a block gets its own layer's
-    slots: Tensor  # [tokens]
+    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]; a block gets entries[layer]
+    slots: Tensor  # [tokens], where the new tokens go
 
     def extend(self, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """Store the new keys and values, and return those in the first `length` slots."""
+        """Store one layer's new keys and values, and return those in the first `length` slots."""
         self.entries[:, :, :, self.slots] = torch.stack([keys, values])
         return self.entries[0, :, :, :length], self.entries[1, :, :, :length]
 
@@ -58,8 +58,10 @@ def rope_frequencies(arch: Architecture) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of channels (i, i + head_width/2) by its angle. The first half of `sin` comes negated."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    """Turn each pair (a, b) of channels i and i + head_width/2 to (a cos - b sin, b cos + a sin)."""
+    a, b = x.chunk(2, dim=-1)
+    cos, sin = cos[..., -a.shape[-1] :], sin[..., -a.shape[-1] :]  # one a pair; a caller may also give one a channel
+    return torch.cat([torch.addcmul(a * cos, -b, sin), torch.addcmul(b * cos, a, sin)], dim=-1)
 
 
 class Attention(nn.Module):
@@ -76,13 +78,15 @@ class Attention(nn.Module):
         rows, tokens, _ = x.shape
         qkv = self.qkv(x).view(rows, tokens, -1, arch.head_width).transpose(1, 2)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)  # [rows, heads, tokens, head_width]
-        q, k = rotate(torch.cat([self.q_norm(q), self.k_norm(k)], dim=1), cos, sin).split(arch.heads, dim=1)
+        q = rotate(self.q_norm(q), cos, sin)
+        k = rotate(self.k_norm(k), cos, sin)
         if cache is not None:
             k, v = cache.extend(k, v, length=bias.shape[-1])
-        # Heads that share keys are stacked as more queries of one head, so no key is copied or read twice.
-        q = q.reshape(rows, arch.kv_heads, -1, arch.head_width)
+        # The heads that share a key head are stacked as more queries of one head, so no key is copied or read twice.
+        sharers = arch.heads // arch.kv_heads
+        q = q.reshape(rows, arch.kv_heads, sharers * tokens, arch.head_width)
         y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
-        y = y.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
+        y = y.unflatten(2, (sharers, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
         return self.out(y.flatten(2))
 
 
@@ -119,22 +123,22 @@ class Model(nn.Module):
         return self.head.weight.device
 
     def forward(self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
-        """Hidden states [rows, tokens, width] of `tokens` at `positions`, both [rows, tokens].
+        """Hidden states [rows, tokens, width] of `tokens` at `positions`, both [rows, tokens] or broadcast to it.
 
         `mask` [rows, tokens, slots] is true where a token may look. Without a cache the slots are the tokens.
         """
         x = self.embedding(tokens) * self.arch.embedding_scale
         angles = positions[:, None, :, None] * self.frequencies.to(x.device)  # [rows, 1, tokens, head_width/2]
-        cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
-        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)  # the mask, as a term of the attention scores
-        bias = bias[:, None].repeat(1, 1, self.arch.heads // self.arch.kv_heads, 1)  # for each stacked head
+        sharers = self.arch.heads // self.arch.kv_heads
+        bias = bias[:, None].repeat(1, 1, sharers, 1)  # [rows, 1, sharers * tokens, slots], as Attention stacks them
         for layer, block in enumerate(self.blocks):
             x = block(x, cos, sin, bias, Cache(cache.entries[layer], cache.slots) if cache else None)
         return self.norm(x)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        """fp32 logits [..., vocabulary]. Apart from `forward`, so that callers pay only for the tokens they need."""
+        """fp32 logits [..., vocabulary]. Separate from `forward`, so that callers pay only for the tokens they need."""
         return self.head(hidden).float().div_(self.arch.logit_divisor * temperature)
 
     def empty_cache(self, rows: int, slots: int) -> Tensor:

@@ -17,27 +17,38 @@ from typing import Any
 MOVED = {
     "alerts": ["run.alerts"],
     "audit": ["evidence.audit"],
+    "batch": ["batch"],
     "checkpoint": ["backend.huggingface"],
     "cli": ["cli", "run.commands"],
     "comparison": ["evidence.comparison", "evidence.tables"],
     "data": ["task.data", "errors"],
-    "device": ["backend.device"],
+    "device": ["backend.device", "backend.allocator"],
     "evaluate": ["evidence.evaluate"],
     "folder": ["run.folder", "backend.files"],
     "functions": ["task.functions"],
     "general": ["evidence.general"],
+    "grpo": ["grpo", "released"],
     "log": ["run.log"],
     "optimizer": ["backend.optimizer"],
     "processes": ["backend.processes"],
     "report": ["evidence.report"],
     "resume": ["run.checkpoint"],
     "run": ["run", "run.training"],
+    "sampler": ["sampler", "backend.fast_sampler"],
     "scoring": ["task.scoring"],
     "setup": ["run.prepare"],
     "stats": ["evidence.stats"],
-    "tokenizer": ["backend.tokenizer"],
+    "tokenizer": ["backend.tokenizer", "backend.templates"],
     "trackers": ["run.trackers"],
 }
+RENAMED = {"minigrpo.batch": {"Row": "Tree"}, "minigrpo.sampler": {"Sampler": "FastSampler"}}
+
+
+def objective(tokens: Any, weights: Any, beta: float, algorithm: Any) -> tuple[Any, Any]:
+    """`grpo_loss` in its released form: the loss, and the sums over the tokens of [KL, -log p, clipped, 1]."""
+    loss, measures = import_module("minigrpo.grpo").grpo_loss(tokens, weights, beta, algorithm)
+    sums = [(values * tokens.mask).sum() for values in (*measures.values(), 1.0)]
+    return loss, import_module("torch").stack(sums).detach()
 
 
 class Finder:
@@ -62,10 +73,10 @@ class Loader(SourceFileLoader):
         home, *others = (f"minigrpo.{name}" for name in MOVED[self.name.removeprefix("minigrpo.")])
 
         def elsewhere(name: str) -> Any:
-            if name == "__all__" or not name.startswith("_"):
-                names = ChainMap(vars(module), *(vars(import_module(other)) for other in others))
-                if name == "__all__":
-                    return [public for public in names if not public.startswith("_")]
+            if name == "__all__" or not name.startswith("_"):  # Python probes for the others, and must load nothing
+                names = dict(ChainMap(vars(module), *(vars(import_module(other)) for other in others)))
+                names |= {old: names[new] for old, new in RENAMED.get(home, {}).items()}
+                names["__all__"] = [public for public in names if not public.startswith("_")]
                 if name in names:
                     return names[name]
             raise AttributeError(f"module {home!r} has no attribute {name!r}")

@@ -8,19 +8,19 @@ A group has one row of the cache: its prompt, computed once, then the tokens of 
 A token sees the slots that the prompt (p) or its own completion owns. Nobody owns the padding (-) after a short prompt.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .backend.device import cuda_graph, own_heap, prepacked
-from .batch import pack
+from .batch import Ids, pack
 from .model import Cache, Model
 
+Completions = list[Ids]  # those of one group
+
 PROMPT, NOBODY = -1, -2  # owners of a slot, beside the completions 0, 1, ...
-GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for it
 
 
 @dataclass
@@ -31,45 +31,69 @@ class State:
     owner: Tensor  # [groups, slots]
     cursor: Tensor  # [1], the first free slot
     time: Tensor  # [1], how many tokens each completion has
-    noise: Tensor  # [max_new_tokens, completions], uniform in (0, 1]
-    output: Tensor  # [max_new_tokens, completions]
-    completion: Tensor  # [groups, rollouts], columns of `noise` and `output`
+    noise: Tensor  # [max_new_tokens, completions], uniform in (0, 1]: a 0 could pick a token of probability 0
+    output: Tensor  # [max_new_tokens, completions]; what follows a stop token is ignored
+    completion: Tensor  # [groups, rollouts], each one's number: its mark in `owner`, its column in `noise` and `output`
     token: Tensor  # [groups, rollouts], the latest drawn
     position: Tensor  # [groups, 1], of that token
     finished: Tensor  # [groups, rollouts]
 
 
-class Sampler:
+class GroupSampler:
     """Draws completions from softmax(logits / temperature), with no top-k, top-p or penalty. Temperature 0 is greedy.
 
-    Giving the `longest_prompt` that will come lets one CUDA graph serve every call.
+    This is the plain version. Runs use backend/fast_sampler.py, which wraps `step` to suit each device.
     """
 
     def __init__(
-        self,
-        model: Model,
-        stop_ids: Collection[int],
-        max_new_tokens: int,
-        temperature: float,
-        token_budget: int,
-        longest_prompt: int = 0,
-        compile: bool = False,
+        self, model: Model, stop_ids: Collection[int], max_new_tokens: int, temperature: float, token_budget: int
     ) -> None:
         self.model, self.stop_ids, self.max_new_tokens = model, stop_ids, max_new_tokens
         self.temperature, self.token_budget = temperature, token_budget
-        self.longest_prompt, self.compile = longest_prompt, compile
         self.stops = torch.tensor(list(stop_ids), dtype=torch.long, device=model.device)
-        self.graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = {}
 
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[list[int]], rollouts: int, seed: Sequence[int]) -> list[list[list[int]]]:
-        """[prompt][rollout] -> token ids, ending with the stop token unless the completion was cut off."""
-        decode = self.decode_graph if self.model.device.type == "cuda" else self.decode_eager
-        with own_heap(self.model.device), prepacked(self.model):
-            columns = decode(prompts, rollouts, seed).output.T.tolist()
-        stops = [next((t for t, token in enumerate(ids) if token in self.stop_ids), len(ids)) for ids in columns]
-        completions = [ids[: stop + 1] for ids, stop in zip(columns, stops, strict=True)]
+    def __call__(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> list[Completions]:
+        """`rollouts` completions of each prompt. Each ends with its stop token, unless it was cut off."""
+        drawn = self.complete(prompts, rollouts, seed).output.T.tolist()  # [completions][max_new_tokens]
+        completions = [self.until_stop(ids) for ids in drawn]
         return [completions[start : start + rollouts] for start in range(0, len(completions), rollouts)]
+
+    def until_stop(self, ids: Ids) -> Ids:
+        for length, token in enumerate(ids, start=1):
+            if token in self.stop_ids:
+                return ids[:length]
+        return ids
+
+    def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
+        state = self.allocate(len(prompts), rollouts, longest_prompt=max(map(len, prompts)))
+        self.prefill(state, prompts, seed)
+        while state.time < self.max_new_tokens and not state.finished.all():
+            self.step(state, slots=int(state.cursor) + rollouts)
+        return state
+
+    def prefill(self, state: State, prompts: Sequence[Ids], seed: Sequence[int]) -> None:
+        """Start `state` afresh: cache the prompts, computing once what they share, and draw the first tokens."""
+        model, last_hidden = self.model, {}
+        for batch in pack(prompts, self.token_budget, model.device):
+            rows, slots = batch.tokens.shape
+            cache = Cache(model.empty_cache(rows, slots), torch.arange(slots, device=model.device))
+            hidden = model(batch.tokens, batch.positions, batch.mask, cache).flatten(0, 1)  # [places, width]
+            entries = cache.entries.transpose(2, 3).flatten(3, 4)  # [layers, 2, kv_heads, places, head_width]
+            for group, places in batch.paths.items():  # copy each prompt out of its tree, into its group's row
+                state.cache[:, :, group, :, : len(places)] = entries.index_select(3, places.to(model.device))
+                last_hidden[group] = hidden[int(places[-1])]
+
+        lengths = torch.tensor([[len(prompt)] for prompt in prompts])  # [groups, 1]
+        in_prompt = torch.arange(state.owner.shape[1]) < lengths  # [groups, slots]
+        state.owner.copy_(torch.where(in_prompt, PROMPT, NOBODY))
+        state.position.copy_(lengths)
+        state.cursor.fill_(int(lengths.max()))
+        state.time.zero_()
+        state.finished.zero_()
+        noise = 1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)
+        state.noise.copy_(torch.from_numpy(noise))
+        self.draw(state, torch.stack([last_hidden[group] for group in range(len(prompts))])[:, None])
 
     def step(self, state: State, slots: int) -> None:
         """Give every completion one more token, looking at the first `slots` slots. Reads nothing back to the host."""
@@ -88,11 +112,14 @@ class Sampler:
         if self.temperature == 0:
             state.token.copy_(self.model.logits(hidden).argmax(-1))
         else:
-            # Inverting the distribution function takes one random number a token; `multinomial` takes one a logit.
+            # A token is the first whose cumulative probability reaches its noise: one random number, not one a logit.
             cumulative = self.model.logits(hidden, self.temperature).softmax(-1).cumsum_(-1)
+            # [groups, rollouts, 1]; but [groups, 1, rollouts] after the prompt, where siblings have one distribution
             noise = state.noise[state.time, state.completion].view(*hidden.shape[:2], -1)
             token = torch.searchsorted(cumulative, noise * cumulative[..., -1:])
-            state.token.copy_(token.flatten(1).clamp_(max=cumulative.shape[-1] - 1))  # NaN sorts past the end
+            state.token.copy_(
+                token.flatten(1).clamp_(max=cumulative.shape[-1] - 1)
+            )  # NaN logits would index past the end
         state.output[state.time, state.completion] = state.token
         state.finished |= (state.token[..., None] == self.stops).any(-1)
         state.time += 1
@@ -115,60 +142,3 @@ class Sampler:
             position=zeros(groups, 1),
             finished=zeros(groups, rollouts, dtype=torch.bool),
         )
-
-    def prefill(self, state: State, prompts: Sequence[list[int]], seed: Sequence[int]) -> None:
-        """Start `state` afresh: cache the prompts, computing once what they share, and draw the first tokens."""
-        model, last_hidden = self.model, {}
-        for batch in pack(prompts, self.token_budget, model.device):
-            rows, slots = batch.tokens.shape
-            tree = Cache(model.empty_cache(rows, slots), torch.arange(slots, device=model.device))
-            hidden = model(batch.tokens, batch.positions, batch.mask, tree)
-            for group, path in batch.paths.items():
-                row, path = int(path[0]) // slots, (path % slots).to(model.device)
-                state.cache[:, :, group, :, : len(path)] = tree.entries[:, :, row].index_select(3, path)
-                last_hidden[group] = hidden[row, path[-1:]]
-        lengths = torch.tensor([[len(prompt)] for prompt in prompts])
-        state.owner.copy_(torch.where(torch.arange(state.owner.shape[1]) < lengths, PROMPT, NOBODY))
-        state.position.copy_(lengths)
-        state.cursor.fill_(int(lengths.max()))
-        state.time.zero_()
-        state.finished.zero_()
-        state.noise.copy_(torch.from_numpy(1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)))
-        self.draw(state, torch.stack([last_hidden[group] for group in range(len(prompts))]))
-
-    def decode_eager(self, prompts: Sequence[list[int]], rollouts: int, seed: Sequence[int]) -> State:
-        """On a CPU the arithmetic is the cost: look only at slots in use, and let finished completions leave."""
-        state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
-        self.prefill(state, prompts, seed)
-        while state.time < self.max_new_tokens and not state.finished.all():
-            drop_finished(state)
-            self.step(state, int(state.cursor) + state.token.shape[1])
-        return state
-
-    def decode_graph(self, prompts: Sequence[list[int]], rollouts: int, seed: Sequence[int]) -> State:
-        """On a GPU launching kernels is the cost: keep every shape fixed, and replay the step as one graph."""
-        self.longest_prompt = max(self.longest_prompt, *map(len, prompts))
-        shape = (len(prompts), rollouts, self.longest_prompt)
-        if shape not in self.graphs:
-            state = self.allocate(*shape)
-            step = torch.compile(self.step, dynamic=False) if self.compile else self.step
-            self.graphs = {shape: (state, cuda_graph(lambda: step(state, state.owner.shape[1])))}
-        state, replay = self.graphs[shape]
-        self.prefill(state, prompts, seed)
-        for time in range(1, self.max_new_tokens):
-            if time % GPU_STEPS_PER_CHECK == 0 and state.finished.all():
-                break
-            replay()
-        return state
-
-
-def drop_finished(state: State) -> None:
-    """Narrow the state to the unfinished completions, as far as a rectangle allows."""
-    live = (~state.finished).sum(1)
-    order = state.finished.int().argsort(dim=1, stable=True)[:, : int(live.max())]
-    state.completion, state.token = state.completion.gather(1, order), state.token.gather(1, order)
-    state.finished = state.finished.gather(1, order)
-    keep = live > 0
-    if keep.float().mean() <= 0.75:  # dropping groups copies the cache, so wait until it is worth that
-        state.cache, state.owner, state.position = state.cache[:, :, keep], state.owner[keep], state.position[keep]
-        state.completion, state.token, state.finished = state.completion[keep], state.token[keep], state.finished[keep]

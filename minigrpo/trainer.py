@@ -1,6 +1,10 @@
 """The GRPO loop: sample groups, score them, compare siblings, and move the policy toward the better ones.
 
-Read on in this order: grpo.py (the objective), batch.py, sampler.py, model.py.
+examples/plain_grpo.py is the same algorithm on one page. Read on in this order: grpo.py (the objective), batch.py,
+sampler.py, model.py.
+
+Under `torchrun`, `processes.share` takes this process's part of a list, and `processes.gather` joins the parts.
+In a single process, both return their input.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,26 +13,39 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .backend import processes
-from .backend.device import clock
+from .backend.meters import Stopwatch, Tally
 from .backend.optimizer import Optimizer
-from .batch import log_probs, pack
+from .batch import Batch, Ids, Predictions, log_probs, pack
 from .config import Config
-from .grpo import Algorithm, Tokens, objective
+from .grpo import Algorithm, Tokens, grpo_loss
 from .model import Model
-from .sampler import Sampler
+from .sampler import Completions, GroupSampler
 from .task import Example, Score
 
 
 @dataclass(frozen=True)
 class Group:
-    """One prompt, its completions and their scores. `rollouts` is everywhere the number of completions in a group."""
+    """One prompt, its completions and their scores."""
 
     example: Example
-    prompt: list[int]
-    completions: list[list[int]]
+    prompt: Ids
+    completions: Completions
     scores: list[Score]
+    trained: list[list[bool]] | None = None  # false for tokens that the model did not write, such as a tool's reply
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One completion, with all that the loss needs to know about it."""
+
+    prompt: Ids
+    completion: Ids
+    trained: Tensor  # [tokens], true for those that the loss counts
+    advantage: float
+    weight: float  # of each of its tokens in the loss; in GRPO, 1 / (the number of completions * its length)
 
 
 @dataclass(frozen=True)
@@ -37,8 +54,18 @@ class Step:
 
     number: int
     groups: list[Group]
-    advantages: Tensor  # [groups, rollouts]
+    advantages: Tensor  # [groups, rollouts], where rollouts is the number of completions in a group
     metrics: dict[str, float]
+
+
+def sample_and_score(trainer: "Trainer", step: int) -> list[Group]:
+    """The usual way to collect a step's groups."""
+    examples = processes.share(trainer.examples_for(step))
+    prompts = [trainer.encode(example) for example in examples]
+    seed = (trainer.config.seed, step, processes.rank())
+    completions = trainer.sampler(prompts, trainer.config.rollouts_per_prompt, seed)
+    scores = trainer.score(examples, completions)
+    return [Group(examples[g], prompts[g], completions[g], scores[g]) for g in range(len(examples))]
 
 
 @dataclass
@@ -46,93 +73,103 @@ class Trainer:
     config: Config
     algorithm: Algorithm
     examples: Sequence[Example]
-    encode: Callable[[Example], list[int]]
-    score: Callable[[list[Example], list[list[list[int]]]], list[list[Score]]]  # [prompt][rollout]
+    encode: Callable[[Example], Ids]
+    score: Callable[[list[Example], list[Completions]], list[list[Score]]]
     policy: Model
     reference: Model | None  # None when beta is 0
-    sampler: Sampler  # holds the policy itself, so it cannot lag behind an update
+    sampler: GroupSampler  # holds the policy itself, so it cannot lag behind an update
     optimizer: Optimizer
+    collect: Callable[["Trainer", int], list[Group]] = sample_and_score
+
+    def __post_init__(self) -> None:
+        self.stopwatch = Stopwatch()
+        self.score = self.stopwatch.timing("score")(self.score)  # this time is taken off that of "sample"
 
     def steps(self, first: int = 1) -> Iterator[Step]:
         """The loop. Whoever iterates over it does the logging and saving."""
-        config = self.config
-        for step in range(first, config.steps + 1):
-            started = clock()
-
-            # 1. Sample a group of completions for each prompt. With several processes, each takes its share.
-            examples = processes.share(self.examples_for(step))
-            prompts = [self.encode(example) for example in examples]
-            completions = self.sampler(prompts, config.rollouts_per_prompt, (config.seed, step, processes.rank()))
-            sampled = clock()
-
-            # 2. Score them.
-            scores = self.score(examples, completions)
-            groups = processes.gather(list(map(Group, examples, prompts, completions, scores)))
-            scored = clock()
+        for step in range(first, self.config.steps + 1):
+            # 1. Sample a group of completions for each prompt, and 2. score them.
+            with self.stopwatch.timing("sample"):
+                groups = processes.gather(self.collect(self, step))
 
             # 3. Compare each with its siblings. The group is the baseline, so there is no value network.
-            rewards = np.array([[score.reward for score in group.scores] for group in groups], dtype=float)
-            advantages = self.algorithm.advantages(torch.from_numpy(rewards)).float()
+            scores = [group.scores for group in groups]
+            rewards = np.array([[score.reward for score in row] for row in scores], dtype=float)  # None becomes NaN
+            advantages = self.algorithm.advantages(torch.from_numpy(rewards)).float()  # [groups, rollouts]
 
             # 4. Make the better ones more likely, and the worse ones less.
-            metrics = self.learn(groups, advantages, step)
+            with self.stopwatch.timing("learn"):
+                metrics = self.learn(groups, advantages, step)
 
-            seconds = {"sample": sampled - started, "score": scored - sampled, "learn": clock() - scored}
-            yield Step(step, groups, advantages, metrics | {f"{part}_seconds": s for part, s in seconds.items()})
+            yield Step(step, groups, advantages, metrics | self.stopwatch.lap())
 
     def learn(self, groups: list[Group], advantages: Tensor, step: int) -> dict[str, float]:
-        """Take `updates_per_batch` optimiser steps on the objective, each over all the completions."""
-        config, algorithm, device = self.config, self.algorithm, self.policy.device
-        prompts = [group.prompt for group in groups for _ in group.completions]
-        completions = [completion for group in groups for completion in group.completions]
+        """Take `updates_per_batch` optimiser steps, each on the loss of all the completions."""
+        config, device, tally = self.config, self.policy.device, Tally()
+        rollouts = self.own_rollouts(groups, advantages)
+        completions = [rollout.completion for rollout in rollouts]
+        sequences = [rollout.prompt + rollout.completion[:-1] for rollout in rollouts]  # nothing follows the last token
+        micro_batches = pack(sequences, config.token_budget, device)
 
-        # Masks come from lengths, never from token ids: the stop token may be the padding token, and is trained on.
-        lengths = torch.tensor([len(completion) for completion in completions])
-        if algorithm.ignore_cut_off:
-            lengths *= torch.tensor([completion[-1] in self.sampler.stop_ids for completion in completions])
-        weights = algorithm.weights(lengths, config.max_new_tokens)
-
-        # From here on, only this process's completions: all of them, unless it has peers or skips flat groups.
-        rollouts = advantages.shape[1]
-        wanted = [g for g in range(len(groups)) if advantages[g].any() or not config.skip_flat_groups]
-        mine = [g * rollouts + r for g in processes.share(wanted) for r in range(rollouts)]
-        prompts, completions = [prompts[i] for i in mine], [completions[i] for i in mine]
-        lengths, weights, advantages = (x[mine].to(device) for x in (lengths, weights, advantages.reshape(-1, 1)))
-
-        # Micro-batches, whose gradients add up. A completion's last token is predicted, but never read.
-        sequences = [prompt + completion[:-1] for prompt, completion in zip(prompts, completions, strict=True)]
-        batches = pack(sequences, config.token_budget, device)
-
-        old: dict[int, Tensor] = {}
-        reference: dict[int, Tensor] = {}
-        sums = torch.zeros(4, device=device)  # over the tokens, of: KL, -log p, whether clipped, and 1
-        loss_sum, norm_sum = torch.zeros(1, device=device), 0.0
+        # Log-probabilities of each micro-batch, computed in the first update and reused in the others.
+        old_logp: dict[Batch, Tensor] = {}
+        reference_logp: dict[Batch, Tensor] = {}
         for update in range(config.updates_per_batch):
-            for b, batch in enumerate(batches):
+            for batch in micro_batches:
+                members = [rollouts[index] for index in batch.paths]  # its keys say which sequences the batch holds
+                mask = pad_sequence([m.trained for m in members], batch_first=True).to(device)  # [completions, tokens]
+                advantage = torch.tensor([[m.advantage] for m in members], device=device)  # [completions, 1]
+                weights = torch.tensor([m.weight for m in members], device=device)  # [completions]
+
                 if update == 0 and self.reference is not None:
                     with torch.no_grad():
-                        reference[b] = log_probs(self.reference, batch, completions, config.temperature)
-                policy = log_probs(self.policy, batch, completions, config.temperature)
-                if update == 0:  # The policy is still the one that sampled: the ratio is 1, and nothing is clipped yet.
-                    old[b] = policy.detach()
-                here = list(batch.paths)  # the completions in this batch, in the order of `policy`'s rows
-                mask = torch.arange(policy.shape[1], device=device) < lengths[here, None]
-                tokens = Tokens(policy, old[b], reference.get(b, policy.detach()), mask, advantages[here])
-                loss, batch_sums = objective(tokens, weights[here], config.beta, algorithm)
-                loss.backward()
-                sums, loss_sum = sums + batch_sums, loss_sum + loss.detach()
-            norm_sum += self.optimizer.step(step)
+                        reference_logp[batch] = log_probs(self.reference, batch, completions, config.temperature) * mask
+                predictions = Predictions(self.policy, batch, completions, config.temperature)
+                logp = predictions.log_probs() * mask
+                if update == 0:  # the policy is still the one that sampled, so it is also the old policy
+                    old_logp[batch] = logp.detach()
+                if self.reference is None:  # it stands in for its own reference, and the KL is 0
+                    reference_logp[batch] = logp.detach()
 
-        kl, entropy, clipped, count, total = processes.add_up(torch.cat([sums, loss_sum])).tolist()
-        per_update = {"loss": total, "grad_norm": norm_sum}
-        per_token = {"kl": kl, "entropy": entropy, "clip_fraction": clipped}  # entropy is the mean of -log p(sample)
-        return {name: value / config.updates_per_batch for name, value in per_update.items()} | {
-            name: value / max(count, 1) for name, value in per_token.items()
-        }
+                tokens = Tokens(logp, old_logp[batch], reference_logp[batch], mask, advantage, predictions.entropy)
+                loss, measures = grpo_loss(tokens, weights, config.beta, self.algorithm)
+                loss.backward()  # the micro-batches' gradients add up
+                tally.add(loss, measures, mask)
+            grad_norm = self.optimizer.step(step)  # applies the gradients, and clears them
+            tally.grad_norms.append(grad_norm)
+        return tally.means()
+
+    def own_rollouts(self, groups: list[Group], advantages: Tensor) -> list[Rollout]:
+        """The completions that this process learns from. Their weights depend on all processes' completions."""
+        masks = [self.trained_tokens(group) for group in groups]
+        lengths = torch.tensor([int(mask.sum()) for siblings in masks for mask in siblings])
+        weights = self.algorithm.weights(lengths, self.config.max_new_tokens).reshape(advantages.shape)
+
+        wanted = list(range(len(groups)))
+        if self.config.skip_flat_groups:  # equal rewards make every advantage 0, so only their KL term is lost
+            wanted = [g for g in wanted if advantages[g].any()]
+        return [
+            Rollout(groups[g].prompt, completion, masks[g][r], float(advantages[g, r]), float(weights[g, r]))
+            for g in processes.share(wanted)
+            for r, completion in enumerate(groups[g].completions)
+        ]
+
+    def trained_tokens(self, group: Group) -> list[Tensor]:
+        """For each completion, which tokens the loss counts. The stop token is one: the model must learn to end."""
+        masks = []
+        for r, completion in enumerate(group.completions):
+            trained = group.trained[r] if group.trained else [True] * len(completion)
+            cut_off = completion[-1] not in self.sampler.stop_ids
+            if cut_off and self.algorithm.ignore_cut_off:
+                trained = [False] * len(completion)
+            masks.append(torch.tensor(trained, dtype=torch.bool))
+        return masks
 
     def examples_for(self, step: int) -> list[Example]:
-        """Each pass over the data has its own shuffle. (seed, step) alone decides, so a run can resume exactly."""
+        """Each epoch has its own shuffle. The seed and the step alone decide, so a run can resume exactly."""
         size, count = len(self.examples), self.config.prompts_per_step
-        places = [divmod(place, size) for place in range((step - 1) * count, step * count)]
-        shuffles = {n: np.random.default_rng((self.config.seed, 0, n)).permutation(size) for n in dict(places)}
-        return [self.examples[shuffles[n][i]] for n, i in places]
+        first_epoch, start = divmod((step - 1) * count, size)
+        order: list[int] = []
+        for epoch in range(first_epoch, step * count // size + 1):  # no step is 0, so no sampling has this seed
+            order += np.random.default_rng((self.config.seed, 0, epoch)).permutation(size).tolist()
+        return [self.examples[index] for index in order[start : start + count]]

@@ -18,11 +18,14 @@ def groups(seed=0):
     return [p for p in prompts for _ in range(6)], [rng.choices([0, 100, 271], k=rng.randint(1, 9)) for _ in range(18)]
 
 
-def separately(model, prompt, completion, temperature):
+def next_logits(model, prompt, completion):
     ids = torch.tensor([prompt + completion])
     causal = torch.ones(1, ids.shape[1], ids.shape[1], dtype=torch.bool).tril()
-    logits = model.logits(model(ids, torch.arange(ids.shape[1])[None], causal))[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
+    return model.logits(model(ids, torch.arange(ids.shape[1])[None], causal))[0, len(prompt) - 1 : -1]
+
+
+def separately(model, prompt, completion, temperature):
+    return (next_logits(model, prompt, completion) / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 
 def as_trees(model, prompts, completions, temperature=1.0, budget=512):

@@ -81,7 +81,7 @@ def test_a_model_trained_to_answer_everything_in_json_is_flagged(config, general
         def score(self, examples, completions):
             return [Score(text.startswith("{") + (text[1:2] in ('"', "'", "}"))) for text in completions]
 
-    settings = config(steps=40, max_new_tokens=2, rollouts_per_prompt=64, learning_rate=1e-2, beta=0)
+    settings = config(steps=40, max_new_tokens=2, rollouts_per_prompt=256, learning_rate=1e-2, beta=0)
     settings.general, settings.eval_examples = general, 8
     found = results(train(settings, AlwaysJson()))["general"]
     assert (found["before"]["json_or_sql_rate"], found["after"]["json_or_sql_rate"]) == (0, 1) and found["kl"] > 0.1

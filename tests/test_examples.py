@@ -1,12 +1,18 @@
 """Everything in examples/, on a tiny model."""
 
 import json
+import re
+import subprocess
+import sys
 
 import pytest
+import torch
 from conftest import ROOT, lines
+from test_trainer import flat_gradient
 
-from examples import serve, trl_rewards
-from minigrpo import train
+from examples import plain_grpo, serve, trl_rewards
+from minigrpo import Example, Score, train
+from minigrpo.trainer import Group
 
 COMMANDS = [
     "--task examples/sort_task.py",
@@ -38,5 +44,50 @@ def test_serving_retries_until_an_answer_is_valid_and_else_gives_none(config, mo
     assert label("Help.") is None
     valid = json.dumps({"action": "reply", "category": "billing", "priority": 2})
     answers = iter(["Sure!", valid.replace("2", "9"), valid])
-    monkeypatch.setattr(serve.Sampler, "__call__", lambda *_: [[list(next(answers).encode())]])
+    monkeypatch.setattr(serve.FastSampler, "__call__", lambda *_: [[list(next(answers).encode())]])
     assert label("Help.") == valid
+
+
+def test_the_plain_page_has_the_trainers_loss_and_gradient(trainer):
+    """Both take two updates, so that the clip and the KL act, on completions that the page's own sampler drew."""
+    settings = {"rollouts_per_prompt": 8, "prompts_per_step": 3, "max_grad_norm": 1e9, "updates_per_batch": 2}
+    loop, ours = trainer(**settings, steps=1, learning_rate=0.01), []
+
+    def causal(model):
+        def logits(tokens):
+            mask = torch.ones(len(tokens), tokens.shape[1], tokens.shape[1], dtype=torch.bool).tril()
+            return model.logits(model(tokens, torch.arange(tokens.shape[1])[None], mask))
+
+        return logits
+
+    torch.manual_seed(0)
+    prompts = plain_grpo.random_prompts(3).repeat_interleave(8, dim=0)
+    completions, mask = plain_grpo.sample(plain_grpo.TinyModel(), prompts)
+    rewards = plain_grpo.score(prompts, completions, mask).view(3, 8)
+    assert not mask.all() and rewards.any()
+    ids = [completion[kept].tolist() for completion, kept in zip(completions, mask, strict=True)]
+    scores = [[Score(reward) for reward in row] for row in rewards.tolist()]
+    groups = [Group(Example(""), prompts[8 * g].tolist(), ids[8 * g : 8 * g + 8], scores[g]) for g in range(3)]
+    for weight in loop.reference.parameters():
+        weight += 0.05 * torch.randn_like(weight)
+    old, reference = (
+        plain_grpo.log_probs(causal(m), prompts, completions).detach() for m in (loop.policy, loop.reference)
+    )
+
+    def compare_and_step(step=loop.optimizer.adamw.step):
+        policy = plain_grpo.log_probs(causal(loop.policy), prompts, completions)
+        ours.append(plain_grpo.loss(policy, old, reference, plain_grpo.normalise(rewards), mask))
+        theirs = torch.cat([g.flatten() for g in loop.optimizer.gradients])
+        torch.testing.assert_close(flat_gradient(ours[-1], loop.policy), theirs, atol=1e-6, rtol=1e-4)
+        step()
+
+    loop.optimizer.adamw.step, loop.collect = compare_and_step, lambda *_: groups
+    metrics = next(loop.steps()).metrics
+    assert metrics["clip_fraction"] > 0 and metrics["kl"] > 0
+    assert metrics["loss"] == pytest.approx(torch.stack(ours).mean().item(), abs=1e-6)
+
+
+def test_the_plain_page_learns_its_task():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "plain_grpo.py"], text=True)
+    before, after = map(int, re.findall(r"(\d+)% right", printed))
+    assert before < 5 and after > 60

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from minigrpo.grpo import ALGORITHMS, Tokens, centred_advantages, k3, normalised_advantages, objective
+from minigrpo.grpo import ALGORITHMS, Tokens, centred_advantages, grpo_loss, k3, normalised_advantages
 
 TRL_SETTINGS = {
     "grpo": {"loss_type": "grpo"},
@@ -45,20 +45,20 @@ def test_a_huge_log_ratio_leaves_loss_and_gradient_finite(name, real, log_ratio)
     policy = torch.full((2, 2), -100.0, requires_grad=True)
     other = policy.detach() + torch.tensor([0, log_ratio])
     tokens = Tokens(policy, other, other, torch.tensor([[True, real]] * 2), torch.tensor([[1.0], [-1.0]]))
-    loss, sums = objective(tokens, torch.ones(2), 0.04, ALGORITHMS[name])
+    loss, measures = grpo_loss(tokens, torch.ones(2), 0.04, ALGORITHMS[name])
     loss.backward()
-    assert loss.isfinite() and sums.isfinite().all() and policy.grad.isfinite().all()
+    assert loss.isfinite() and measures["kl"].isfinite().all() and policy.grad.isfinite().all()
 
 
 def test_a_clipped_token_has_no_policy_gradient():
     policy = torch.tensor([[1.5, 1.1, 0.5]] * 2).log().requires_grad_()
     zeros, mask = torch.zeros(2, 3), torch.ones(2, 3, dtype=torch.bool)
-    loss, sums = objective(
+    loss, measures = grpo_loss(
         Tokens(policy, zeros, zeros, mask, torch.tensor([[1.0], [-1.0]])), torch.ones(2), 0, ALGORITHMS["grpo"]
     )
     loss.backward()
     assert policy.grad.flatten().tolist() == pytest.approx([0, -1.1, -0.5, 1.5, 1.1, 0])
-    assert sums[2] == 2
+    assert measures["clip_fraction"].sum() == 2
 
 
 @pytest.mark.filterwarnings("ignore:You are using .rollout_func")
@@ -96,8 +96,8 @@ def test_advantages_loss_and_gradient_are_those_of_trl(name, tiny, tmp_path):
     tokens = Tokens(
         policy, old, reference, torch.arange(6) < lengths[:, None], algorithm.advantages(rewards).view(8, 1)
     )
-    ours, (kl, _, clipped, _) = objective(tokens, algorithm.weights(lengths, 6), 0.04, algorithm)
-    assert kl > 0 and clipped > 0
+    ours, measures = grpo_loss(tokens, algorithm.weights(lengths, 6), 0.04, algorithm)
+    assert all((measures[name] * tokens.mask).any() for name in ("kl", "clip_fraction"))
     torch.testing.assert_close(tokens.advantages[:, 0], inputs["advantages"])
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(torch.autograd.grad(ours, policy), torch.autograd.grad(theirs, policy))

@@ -6,12 +6,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tiny import EOS, SHAPE, write_tokenizer
 
 from minigrpo import Config, UserError
+from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model, locate, read_architecture, save_model
 from minigrpo.backend.tokenizer import Tokenizer
-from minigrpo.sampler import Sampler
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
@@ -71,7 +72,7 @@ def assert_same_as_transformers(folder):
     tokenizer, their_tokenizer = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer.encode(chat) for chat in CHATS]
     assert prompts == [their_tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in CHATS]
-    greedy = Sampler(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
+    greedy = FastSampler(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
     for ids, (completion,) in zip(prompts, greedy, strict=True):
         torch.testing.assert_close(logits(model, ids), reference(torch.tensor([ids])).logits, atol=1e-3, rtol=0)
         options = {
@@ -116,6 +117,21 @@ def edited(folder, tmp_path, drop=None, **changes):
     config.pop(drop, None)
     (copy / "config.json").write_text(json.dumps(config))
     return copy
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_head_is_used_and_exported_when_it_is_not_the_tied_embedding(tiny, tmp_path, differs):
+    folder = edited(tiny, tmp_path, tie_word_embeddings=True)
+    weights = load_file(tiny / "model.safetensors")
+    if not differs:
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    model = load_model(folder).requires_grad_(False)
+    assert model.arch.tied_head != differs and torch.equal(model.head.weight, weights["lm_head.weight"])
+    save_model(dict(model.named_parameters()), folder, tmp_path / "export")
+    assert read_architecture(tmp_path / "export").tied_head != differs
+    for source in (folder, tmp_path / "export"):
+        torch.testing.assert_close(logits(model, [1, 2]), theirs(source)(torch.tensor([[1, 2]])).logits)
 
 
 def test_only_the_default_model_is_pinned_and_a_given_revision_wins(monkeypatch):

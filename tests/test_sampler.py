@@ -8,9 +8,10 @@ import torch
 from scipy.stats import chisquare
 from test_batch import as_trees, separately
 
-from minigrpo import sampler
+from minigrpo.backend import fast_sampler
+from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model
-from minigrpo.sampler import Sampler
+from minigrpo.sampler import GroupSampler
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 9], [8], [1, 2, 3, 4, 5, 6, 7], [4] * 30]
 STOPS = range(40)
@@ -31,7 +32,7 @@ def assert_drawn_from(model, prompts, groups, seed, max_new_tokens, temperature)
 
 def test_the_sampler_draws_from_the_trainers_distribution(tiny):
     model = load_model(tiny)
-    assert_drawn_from(model, PROMPTS, Sampler(model, STOPS, 12, 0.7, 16)(PROMPTS, 3, [5]), [5], 12, 0.7)
+    assert_drawn_from(model, PROMPTS, FastSampler(model, STOPS, 12, 0.7, 16)(PROMPTS, 3, [5]), [5], 12, 0.7)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -55,14 +56,14 @@ def test_frequencies_match_the_softmax_whatever_the_checkpoint_suggests(tiny, tm
 
 
 def test_a_completion_ends_with_its_first_stop_token_or_at_the_limit(tiny):
-    completions = [c for group in Sampler(load_model(tiny), STOPS, 8, 1.0, 512)(PROMPTS, 8, [0]) for c in group]
+    completions = [c for group in FastSampler(load_model(tiny), STOPS, 8, 1.0, 512)(PROMPTS, 8, [0]) for c in group]
     assert not any(token in STOPS for completion in completions for token in completion[:-1])
     assert {len(c) for c in completions if c[-1] not in STOPS} == {8}
     assert len({c[-1] for c in completions if c[-1] in STOPS}) > 5
 
 
 def test_the_seed_decides_the_draws_but_not_the_greedy_answer(tiny):
-    drawn, greedy = (Sampler(load_model(tiny), STOPS, 8, temperature, 512) for temperature in (1.0, 0.0))
+    drawn, greedy = (FastSampler(load_model(tiny), STOPS, 8, temperature, 512) for temperature in (1.0, 0.0))
     assert drawn(PROMPTS, 4, [0]) == drawn(PROMPTS, 4, [0]) != drawn(PROMPTS, 4, [1])
     assert greedy(PROMPTS, 1, [0]) == greedy(PROMPTS, 1, [1])
 
@@ -70,7 +71,7 @@ def test_the_seed_decides_the_draws_but_not_the_greedy_answer(tiny):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_the_decode_step_reads_nothing_back_to_the_host(tiny, temperature):
     """Tensors on the meta device have no values, so any read, or any shape that depends on data, raises."""
-    meta = Sampler(load_model(tiny).to("meta"), STOPS, 8, temperature, 512)
+    meta = FastSampler(load_model(tiny).to("meta"), STOPS, 8, temperature, 512)
     state = meta.allocate(3, 4, 10)
     buffers = dict(vars(state))
     meta.step(state, state.owner.shape[1])
@@ -79,10 +80,16 @@ def test_the_decode_step_reads_nothing_back_to_the_host(tiny, temperature):
         bool(state.finished.all())
 
 
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_plain_sampler_and_the_fast_one_draw_the_same_tokens(tiny, temperature):
+    plain, fast = (kind(load_model(tiny), STOPS, 20, temperature, 512) for kind in (GroupSampler, FastSampler))
+    assert plain(PROMPTS, 4, [0]) == fast(PROMPTS, 4, [0])
+
+
 def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, monkeypatch):
     captures = []
-    monkeypatch.setattr(sampler, "cuda_graph", lambda step: captures.append(step()) or step)
-    eager, fixed = (Sampler(load_model(tiny), STOPS, 20, 1.0, 512, longest_prompt=30) for _ in range(2))
+    monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: captures.append(step()) or step)
+    eager, fixed = (FastSampler(load_model(tiny), STOPS, 20, 1.0, 512, longest_prompt=30) for _ in range(2))
     fixed.decode_eager = fixed.decode_graph
     for seed, prompts in enumerate([PROMPTS[:3], PROMPTS[2:], PROMPTS[1:4]]):
         assert fixed(prompts, 4, [seed]) == eager(prompts, 4, [seed])
@@ -92,7 +99,7 @@ def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, 
 @cuda
 @pytest.mark.parametrize("compile", [False, True])
 def test_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
-    eager, graph = (Sampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, 30, compile) for _ in range(2))
+    eager, graph = (FastSampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, 30, compile) for _ in range(2))
     eager.decode_graph = eager.decode_eager
     for prompts in (PROMPTS[:3], PROMPTS[2:]):
         assert graph(prompts, 2, [0]) == eager(prompts, 2, [0])

@@ -35,8 +35,33 @@ def test_the_reward_sees_every_token_but_the_final_stop(tokenizer):
     assert tokenizer.decode([*b"{}", SCHEMA]) == "{}<schema>"
 
 
-def test_an_id_that_only_the_head_has_decodes(tokenizer):
-    assert tokenizer.decode([*b"a", VOCABULARY - 1, *b"b"]) == "ab"
+def test_an_id_that_only_the_head_has_is_never_empty_text(tokenizer):
+    assert tokenizer.decode([*"é".encode(), VOCABULARY - 1, VOCABULARY - 2, SCHEMA, END]) == "é\ufffd\ufffd<schema>"
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_metaspace_puts_spaces_where_it_does_in_the_whole_text(tmp_path, scheme, start):
+    template = start + "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}a"
+    path = write_tokenizer(tmp_path, template) / "tokenizer.json"
+    settings = json.loads(path.read_text())
+    settings["model"]["vocab"]["▁"] = settings["model"]["vocab"].pop("Ġ")
+    settings["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    path.write_text(json.dumps(settings))
+    first = b" " * (scheme == "always" or (scheme == "first" and not start))
+    later = b" " * (scheme == "always")
+    tokenizer, wanted = Tokenizer(tmp_path), [BOS] * bool(start) + [*first, *b"a", END, *later, *b"a"]
+    assert tokenizer.encode(user("a")) == wanted
+    assert list(tokenizer.lengths([user("a")], 100)) == [len(wanted)]
+
+
+@pytest.mark.parametrize("ending", [[END], []])
+def test_a_completion_and_the_next_turn_make_the_longer_chat(tokenizer, ending):
+    chat = [*user("?"), {"role": "assistant", "content": "a"}, *user("no <|end|>")]
+    completion = [*b"a", *ending]
+    assert tokenizer.encode(chat[:1]) + completion + tokenizer.next_turn(completion, "no <|end|>") == tokenizer.encode(
+        chat
+    )
 
 
 def test_stops_are_the_generation_configs_the_tokenizers_and_the_templates(tmp_path):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -13,6 +14,7 @@ from test_sampler import cuda
 from tiny import EOS, write_model
 
 from minigrpo import Example, UserError
+from minigrpo.backend.huggingface import load_model
 from minigrpo.grpo import ALGORITHMS
 from minigrpo.trainer import Group
 
@@ -23,15 +25,19 @@ GROUPS = [
 ADVANTAGES = torch.tensor([[1.0, -0.5, 0.3, -0.8], [0.0, 0.0, 0.0, 0.0]])
 
 
-def gradient(loop, advantages=ADVANTAGES):
-    """What `learn` hands to AdamW for GROUPS, with a policy that has left the reference."""
+def gradient(loop, advantages=ADVANTAGES, groups=GROUPS):
+    """What `learn` hands to AdamW for the groups, with a policy that has left the reference."""
     torch.manual_seed(0)
     for weight in loop.reference.parameters():
         weight += 0.05 * torch.randn_like(weight)
     seen = []
     loop.optimizer.adamw.step = lambda: seen.append(torch.cat([g.flatten() for g in loop.optimizer.gradients]))
-    loop.learn(GROUPS, advantages, 1)
+    loop.learn(groups, advantages, 1)
     return seen[0]
+
+
+def flat_gradient(loss, model):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -42,26 +48,47 @@ def test_a_tiny_model_learns_a_toy_reward(trainer, device, precision):
     assert rewards[0] < 0.25 and fmean(rewards[-3:]) > 0.8
 
 
-def test_the_gradient_is_the_papers_on_the_sampled_ids_and_their_stop_token(trainer):
-    loop = trainer(max_grad_norm=1e9, temperature=0.8, beta=0.5)
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_gradient_is_the_papers_on_the_sampled_ids_and_their_stop_token(trainer, tmp_path, tied):
+    loop = trainer(
+        model=str(write_model(tmp_path / "model", tie_word_embeddings=tied)),
+        max_grad_norm=1e9,
+        temperature=0.8,
+        beta=0.5,
+    )
     ours, loss = gradient(loop), 0
     for group, advantages in zip(GROUPS, ADVANTAGES, strict=True):
         for completion, advantage in zip(group.completions, advantages, strict=True):
             policy, reference = (separately(m, group.prompt, completion, 0.8) for m in (loop.policy, loop.reference))
             kl = (reference - policy).exp() - (reference - policy) - 1
             loss += (0.5 * kl - advantage * policy).mean() / 8
-    naive = torch.cat([g.flatten() for g in torch.autograd.grad(loss, loop.policy.parameters())])
-    torch.testing.assert_close(ours, naive, atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(ours, flat_gradient(loss, loop.policy), atol=2e-5 if tied else 1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-6), ("bf16", 1e-2)])
-def test_a_tied_embedding_has_the_same_gradient_sparse_or_dense(trainer, tmp_path, precision, tolerance):
-    model = str(write_model(tmp_path / "tied", tie_word_embeddings=True))
-    sparse, dense = (trainer(model=model, precision=precision) for _ in range(2))
-    assert sparse.policy.embedding.sparse
-    dense.policy.embedding.sparse = False
-    ours, theirs = (gradient(loop)[: loop.policy.head.weight.numel()] for loop in (sparse, dense))
-    assert (ours - theirs).norm() < tolerance * theirs.norm()
+def test_the_second_update_of_a_batch_is_that_of_a_naive_loop(trainer):
+    loop = trainer(updates_per_batch=2, learning_rate=0.01, max_grad_norm=1e9, beta=0.5, token_budget=12)
+    naive, ours, step = load_model(Path(loop.config.model)), [], loop.optimizer.adamw.step
+    loop.optimizer.adamw.step = lambda: (
+        ours.append(torch.cat([g.flatten() for g in loop.optimizer.gradients])) or step()
+    )
+    metrics = loop.learn(GROUPS, ADVANTAGES, 1)
+
+    pairs = [(group.prompt, completion) for group in GROUPS for completion in group.completions]
+    olds = [separately(naive, *pair, 1).detach() for pair in pairs]  # at step 1 these are the reference's too
+    adamw, clipped = torch.optim.AdamW(naive.parameters(), lr=0.01, weight_decay=0), 0
+    for update in range(2):
+        adamw.zero_grad()
+        for pair, old, advantage in zip(pairs, olds, ADVANTAGES.flatten(), strict=True):
+            ratio = (separately(naive, *pair, 1) - old).exp()
+            free, bounded = ratio * advantage, ratio.clamp(0.8, 1.2) * advantage
+            kl = 1 / ratio + ratio.log() - 1
+            ((0.5 * kl - torch.minimum(free, bounded)).mean() / 8).backward()
+            clipped += int((bounded < free).sum())
+        theirs = torch.cat([weight.grad.flatten() for weight in naive.parameters()])
+        assert (ours[update] - theirs).norm() < 1e-3 * theirs.norm()
+        adamw.step()
+    tokens = sum(len(completion) for _, completion in pairs)
+    assert 0 < clipped < tokens and metrics["clip_fraction"] == pytest.approx(clipped / (2 * tokens))
 
 
 def test_the_loss_gets_the_ids_that_were_sampled(trainer):

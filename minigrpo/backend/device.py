@@ -1,8 +1,6 @@
 """The choice of device and precision, and the thin wrappers that make each device fast."""
 
-import ctypes
 import os
-import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +12,6 @@ from torch import Tensor, nn
 from ..errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -28,12 +25,6 @@ def choose_device(name: str | None) -> torch.device:
         raise UserError(f"--device {name} is not available; this machine has {', '.join(filter(present.get, present))}")
     if kind == "cuda":
         torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", "0")))
-    if kind == "cpu":
-        keep_freed_memory()
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors get 2 MB pages, and 1/512 of the faults
-        # oneDNN and torch each keep the kernels of the last 1,024 shapes, about 1 GB, and few of our shapes recur.
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(cache, "64")
     return torch.device(name)
 
 
@@ -41,28 +32,14 @@ def best_precision(device: torch.device) -> str:
     """bf16 where the hardware multiplies it. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if device.type == "cpu" and cpu_has("avx512_bf16") else "fp32"
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing freed tensors back to the kernel: fresh pages are ten times slower to touch.
-
-    Tensors over 32 MB still go back. Kept, their gaps are split by small blocks, and the heap grows at every step.
-    """
-    if GLIBC:
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_threshold, 32 * 2**20)
-        libc.mallopt(m_trim_threshold, -1)
-
-
-@contextmanager
-def own_heap(device: torch.device) -> Iterator[None]:
-    """Hand the heap's gaps back before and after: learning's tensors fit badly into those that sampling leaves."""
-    trim = ctypes.CDLL(None).malloc_trim if device.type == "cpu" and GLIBC else lambda _: 0
-    trim(0)
-    yield
-    trim(0)
+def cpu_has(feature: str) -> bool:
+    """Older versions of torch say so only through private functions. Where it cannot tell, the answer is no."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(feature))
+    return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
 
 
 def clock() -> float:
@@ -94,9 +71,11 @@ def prepacked(model: nn.Module) -> Iterator[None]:
 
 
 def can_prepack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and cpu_has("avx2")):
         return False
-    return weight.dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported()
+    if not all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")):
+        return False  # they are private, so a version of torch may lack them
+    return weight.dtype == torch.float32 or cpu_has("avx512_bf16")
 
 
 def cuda_graph(step: Callable[[], None]) -> Callable[[], None]:

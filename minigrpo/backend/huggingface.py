@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -117,27 +119,40 @@ def stored_weights(weights: dict[str, Tensor], folder: Path) -> dict[str, Tensor
     return {k: v for name, weight in weights.items() for k, v in stored_parts(name, weight, arch, granite).items()}
 
 
-def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Model:
-    with torch.device("meta"):  # no time is spent on initial values
-        model = Model(read_architecture(folder)).to(dtype)
-    model.to_empty(device=device)
-    model.frequencies = model.frequencies.to(device)  # a CUDA graph cannot record a copy from the host
-    if model.arch.tied_head:
-        model.head.weight = model.embedding.weight
-    unfilled = stored_weights({name: weight.detach() for name, weight in model.named_parameters()}, folder)
-
+def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """Those of the named weights that the folder has, one at a time."""
     index = folder / "model.safetensors.index.json"
     shards = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
     for shard in sorted(shards):
         try:
             with safe_open(folder / shard, "pt") as file:
-                for name in unfilled.keys() & file.keys():
-                    into, tensor = unfilled.pop(name), file.get_tensor(name)
-                    if tensor.shape != into.shape:
-                        raise UserError(f"{folder / shard}: the shape of {name} does not fit config.json")
-                    into.copy_(tensor)
+                for name in set(names) & set(file.keys()):
+                    yield name, file.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read the weights in {folder / shard}: {error}") from error
+
+
+def has_own_head(folder: Path) -> bool:
+    """Whether a head is stored that is not the embedding. As in transformers, it is used whatever config.json says."""
+    stored = [weight for _, weight in read_weights(folder, ("lm_head.weight", "model.embed_tokens.weight"))]
+    return len(stored) == 2 and not torch.equal(*stored)
+
+
+def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Model:
+    arch = read_architecture(folder)
+    if arch.tied_head and has_own_head(folder):
+        arch = replace(arch, tied_head=False)
+    with torch.device("meta"):  # no time is spent on initial values
+        model = Model(arch).to(dtype)
+    model.to_empty(device=device)
+    model.frequencies = model.frequencies.to(device)  # a CUDA graph cannot record a copy from the host
+    if arch.tied_head:
+        model.head.weight = model.embedding.weight
+    unfilled = stored_weights({name: weight.detach() for name, weight in model.named_parameters()}, folder)
+    for name, weight in read_weights(folder, list(unfilled)):
+        if weight.shape != unfilled[name].shape:
+            raise UserError(f"{folder}: the shape of {name} does not fit config.json")
+        unfilled.pop(name).copy_(weight)
     if unfilled:
         raise UserError(f"{folder} has no weight named {min(unfilled)}")
     return model
@@ -152,6 +167,8 @@ def save_model(weights: dict[str, Tensor], source: Path, folder: Path) -> None:
     config = read_json(source / "config.json")
     dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+    if "head.weight" in weights and config.get("tie_word_embeddings"):
+        config["tie_word_embeddings"] = False  # other readers would drop the head
     (draft / "config.json").write_text(json.dumps(config, indent=2))
     for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, draft / path.name)

@@ -20,8 +20,6 @@ class Optimizer:
     def __init__(self, model: Model, config: Config) -> None:
         """Take over the fp32 `model`'s weights. After this the model may be cast to bf16."""
         self.model, self.config = model, config
-        # A tied embedding then adds its few rows to the head's gradient, and makes no second matrix of that size.
-        model.embedding.sparse = model.arch.tied_head and model.device.type == "cpu"
         self.weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
         for weight, parameter in zip(self.weights.values(), model.parameters(), strict=True):
             weight.grad = torch.zeros_like(weight)
@@ -40,7 +38,8 @@ class Optimizer:
         if not math.isfinite(norm):
             raise UserError(f"the gradient is {norm} at step {step}, so the run stops; try a lower --learning-rate")
         if norm > self.config.max_grad_norm:
-            torch._foreach_mul_(self.gradients, self.config.max_grad_norm / norm)
+            for gradient in self.gradients:
+                gradient *= self.config.max_grad_norm / norm
         self.adamw.param_groups[0]["lr"] = self.config.learning_rate * min(1, step / max(1, self.config.warmup_steps))
         self.adamw.step()
         self.adamw.zero_grad(set_to_none=False)
@@ -65,8 +64,5 @@ class Optimizer:
 def move_gradient(total: Tensor, parameter: Tensor) -> None:
     """Add a gradient to its fp32 total as soon as it is ready, so that the model never holds a full set."""
     assert parameter.grad is not None
-    # Adding mixed precisions makes an fp32 copy first; in pieces, that copy stays in the CPU's cache.
-    piece = 2**18 if total.is_cpu else total.numel()
-    for into, part in zip(total.view(-1).split(piece), parameter.grad.reshape(-1).split(piece), strict=True):
-        into += part
+    total += parameter.grad
     parameter.grad = None

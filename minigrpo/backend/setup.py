@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..batch import Ids
 from ..config import Config
 from ..errors import UserError
 from ..model import Model
+from ..sampler import Completions
 from ..task import Completion, Example, Score, Task
 from ..task.scoring import checked_scores
 from .device import DTYPES
@@ -49,15 +51,15 @@ class Setup:
         """A model that will not be trained."""
         return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
 
-    def encode(self, example: Example) -> list[int]:
+    def encode(self, example: Example) -> Ids:
         return self.tokenizer.encode(example.messages)
 
-    def decode(self, ids: list[int]) -> Completion:
+    def decode(self, ids: Ids) -> Completion:
         completion = Completion(self.tokenizer.decode(ids))
         completion.ids = ids
         return completion
 
-    def score(self, examples: list[Example], groups: list[list[list[int]]]) -> list[list[Score]]:
+    def score(self, examples: list[Example], groups: list[Completions]) -> list[list[Score]]:
         """Scores [prompt][rollout] of completions [prompt][rollout], from one call of the task."""
         repeated = [example for example, group in zip(examples, groups, strict=True) for _ in group]
         scores = iter(checked_scores(self.task, repeated, [self.decode(ids) for group in groups for ids in group]))

@@ -2,22 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import tokenizers
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..errors import UserError, read_json, read_text
 from ..task import Prompt
+from .templates import compile_template
 
 # Stands inside special tokens that a user typed, while the template runs. Unicode reserves it for such internal use.
 DISARM = "\ufdd0"
+# Rendered, this shows what a template puts after an assistant's message.
+MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": DISARM}]
 
 
 class Tokenizer:
@@ -28,8 +28,13 @@ class Tokenizer:
             self.backend = load_backend(source)
         except Exception as error:  # `tokenizers` raises the base class
             raise UserError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+        # With this scheme, Metaspace puts a space before a prompt's first text, and none after a special token.
+        later = re.sub(r'"prepend_scheme"\s*:\s*"first"', '"prepend_scheme": "never"', source)
+        self.later_backend = self.backend if later == source else load_backend(later)
         self.special = {a["content"]: a["id"] for a in json.loads(source)["added_tokens"] if a["special"]}
-        self.longest = max(map(len, self.backend.get_vocab()))  # characters in one token
+        vocabulary = self.backend.get_vocab()
+        self.known_ids = frozenset(vocabulary.values())
+        self.longest = max(map(len, vocabulary))  # characters in one token
         longest_first = sorted(self.special, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -54,41 +59,65 @@ class Tokenizer:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Ids of a chat, ready for the assistant's turn; or of a plain string, which gets no template."""
-        plain = isinstance(prompt, str)
-        return [
-            token
-            for piece in self.pieces(prompt)
-            for token in ([piece] if isinstance(piece, int) else self.encode_texts([piece], plain)[0].ids)
-        ]
+        if isinstance(prompt, str):
+            return self.encode_texts([prompt], add_start=True)[0].ids
+        return self.encode_pieces(self.pieces(prompt), opens=True)
+
+    def next_turn(self, completion: Sequence[int], message: str) -> list[int]:
+        """The ids that follow a completion in a chat: its turn's end, a user's message, and the assistant's cue."""
+        chat = [*MARKED_CHAT, {"role": "user", "content": self.disarm(message)}]
+        ids = self.encode_pieces(self.split(self.render(chat, True).partition(DISARM)[2]), opens=False)
+        already_closed = ids[:1] == list(completion[-1:]) and ids[0] in self.stop_ids
+        return ids[1:] if already_closed else ids
 
     def lengths(self, prompts: Sequence[Prompt], limit: int) -> Iterator[int]:
         """Each prompt's length in tokens, or `limit + 1` if it is too long to be worth counting."""
+
+        def count(pieces: Iterable[int | str], opens: bool) -> dict[int | str, int]:
+            texts = list({p for p in pieces if isinstance(p, str) and len(p) <= limit * self.longest})
+            return dict(zip(texts, map(len, self.encode_texts(texts, False, opens)), strict=True))
+
         for start in range(0, len(prompts), 1024):  # in batches, to use every core and count repeated text once
             chats = [self.pieces(prompt) for prompt in prompts[start : start + 1024]]
-            texts = list(
-                {p for pieces in chats for p in pieces if isinstance(p, str) and len(p) <= limit * self.longest}
-            )
-            counts = dict(zip(texts, map(len, self.encode_texts(texts, False)), strict=True))
+            opening = count((piece for pieces in chats for piece in pieces[:1]), opens=True)
+            later = count((piece for pieces in chats for piece in pieces[1:]), opens=False)
             for prompt, pieces in zip(prompts[start : start + 1024], chats, strict=True):
-                added = len(self.encode("")) if isinstance(prompt, str) else 0
-                yield added + sum(1 if isinstance(piece, int) else counts.get(piece, limit + 1) for piece in pieces)
+                length = len(self.encode("")) if isinstance(prompt, str) else 0
+                for n, piece in enumerate(pieces):
+                    length += 1 if isinstance(piece, int) else (later if n else opening).get(piece, limit + 1)
+                yield length
 
     def pieces(self, prompt: Prompt) -> list[int | str]:
         """Special tokens' ids and the text between. Only the template makes them: in a message they are text."""
         if isinstance(prompt, str):
             return [prompt]
-        text = self.render([message | {"content": self.disarm(message["content"])} for message in prompt], True)
-        return [self.special.get(p, p.replace(DISARM, "")) for p in self.special_pattern.split(text) if p]
+        return self.split(self.render([m | {"content": self.disarm(m["content"])} for m in prompt], True))
+
+    def split(self, rendered: str) -> list[int | str]:
+        return [self.special.get(p, p.replace(DISARM, "")) for p in self.special_pattern.split(rendered) if p]
 
     def decode(self, completion: Sequence[int]) -> str:
         """The text that a reward sees: every token, special ones too, but the final stop token."""
         stopped = bool(completion) and completion[-1] in self.stop_ids
-        return self.backend.decode(list(completion[: len(completion) - stopped]), skip_special_tokens=False)
+        text = ""
+        # A head may have more rows than the tokenizer has tokens. The backend would drop their ids without a trace.
+        for known, run in groupby(completion[: len(completion) - stopped], self.known_ids.__contains__):
+            ids = list(run)
+            text += self.backend.decode(ids, skip_special_tokens=False) if known else "\ufffd" * len(ids)
+        return text
 
-    def encode_texts(self, texts: list[str], add_start: bool) -> list[Any]:
+    def encode_pieces(self, pieces: list[int | str], opens: bool) -> list[int]:
+        ids: list[int] = []
+        for n, piece in enumerate(pieces):
+            ids += [piece] if isinstance(piece, int) else self.encode_texts([piece], False, opens and n == 0)[0].ids
+        return ids
+
+    def encode_texts(self, texts: list[str], add_start: bool, opens: bool = True) -> list[Any]:
+        """`opens` says whether the texts begin a prompt, or come after a special token."""
+        backend = self.backend if opens else self.later_backend
         if hasattr(tokenizers.Tokenizer, "compile"):
-            return self.backend.encode_batch(texts, add_special_tokens=add_start, encode_special_tokens=True)
-        return self.backend.encode_batch_fast(texts, add_special_tokens=add_start)
+            return backend.encode_batch(texts, add_special_tokens=add_start, encode_special_tokens=True)
+        return backend.encode_batch_fast(texts, add_special_tokens=add_start)
 
     def disarm(self, text: str) -> str:
         return self.special_pattern.sub(lambda match: DISARM.join(match[0]), text)
@@ -106,7 +135,7 @@ class Tokenizer:
         """The special token that the template puts right after an assistant's message."""
         if self.template is None:
             return None
-        chat = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": DISARM}], False)
+        chat = self.render(MARKED_CHAT, False)
         match = self.special_pattern.match(chat.rpartition(DISARM)[2].lstrip())
         return self.special[match[0]] if match else None
 
@@ -118,29 +147,3 @@ def load_backend(source: str) -> Any:
         return backend.compile()
     backend.encode_special_tokens = True  # 1.x takes this as an argument of `encode`
     return backend
-
-
-class GenerationTag(Extension):
-    """Some templates mark the assistant's text with {% generation %}. The mark renders as nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def compile_template(template: str, folder: Path) -> jinja2.Template:
-    """Compile in Jinja's sandbox, with the settings and helpers that transformers gives a chat template."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    extensions: list[Any] = [GenerationTag, "jinja2.ext.loopcontrols"]
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    jinja.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
-    try:
-        return jinja.from_string(template)
-    except jinja2.TemplateError as error:
-        raise UserError(f"the chat template of {folder} is broken: {error}") from error

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..backend.fast_sampler import FastSampler
 from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.setup import Setup
 from ..batch import pack
 from ..model import Model
-from ..sampler import Sampler
+from ..sampler import Completions
 from ..task import Example, Score
 from ..task.scoring import means, top_answer_share
 from .audit import best_constant
@@ -22,7 +23,7 @@ from .comparison import both_correct, change, describe
 from .general import general_task
 from .stats import interval
 
-Groups = list[list[list[int]]]  # [prompt][rollout] -> token ids
+Groups = list[Completions]  # one for each prompt
 LOGIT_ROWS = 256  # tokens whose logits exist at one time
 CACHE_PER_BUDGET = 32  # a cached token takes about this much less memory than a token in training
 
@@ -122,11 +123,11 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
     prompts = [setup.encode(example) for example in examples]
     longest = max(map(len, prompts))
     temperature = c.temperature if samples else 0.0
-    sampler = Sampler(model, setup.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, longest)
+    sampler = FastSampler(model, setup.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, longest)
     size = CACHE_PER_BUDGET * c.token_budget // (longest + rollouts * c.max_new_tokens)
     size = max(1, min(size, LOGIT_ROWS // rollouts))
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
-    groups: dict[tuple[int, ...], list[list[int]]] = {}
+    groups: dict[tuple[int, ...], Completions] = {}
     with tqdm(total=len(distinct), desc=label, unit="row", leave=False) as bar:
         for start in range(0, len(distinct), size):
             part = distinct[start : start + size]

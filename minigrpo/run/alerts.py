@@ -1,10 +1,12 @@
-"""Signs in the metrics that a run is going wrong, each with what to try."""
+"""Signs in the settings or the metrics that a run is going wrong, each with what to try."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
+from ..config import Config
 from ..evidence.stats import normal_interval
+from ..grpo import ALGORITHMS
 
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
 
@@ -27,6 +29,22 @@ NOT_GENERALISING = (
     "the training reward is rising but held-out accuracy is not. Read samples.jsonl for a cheat, run eval.py --audit,"
     " or add more varied rows"
 )
+
+
+def clip_alerts(config: Config) -> Iterator[str]:
+    """The ways in which these resolved settings do not clip as the algorithm's name suggests."""
+    name, usual = config.algorithm, ALGORITHMS[config.algorithm]
+    bounds, own = (config.clip_low, config.clip_high), (usual.clip_low, usual.clip_high)
+    owners = [other for other, a in ALGORITHMS.items() if (a.clip_low, a.clip_high) == bounds]
+    if name == "cispo" and config.clip_high < 1:
+        yield (
+            f"cispo caps the ratio at clip_high itself, so {config.clip_high} scales nearly every token down."
+            f" Remove clip_high from the settings to get its own cap of {usual.clip_high}"
+        )
+    elif owners and bounds != own:
+        yield f"clip_low and clip_high are {owners[0]}'s {bounds}. Remove them from the settings to get {name}'s {own}"
+    if name in ("gspo", "cispo") and config.updates_per_batch == 1:
+        yield f"{name}'s clipping cannot act: with one update a batch the ratio is 1. Try --updates-per-batch 2"
 
 
 def alerts(history: Sequence[dict[str, Any]]) -> Iterator[str]:

@@ -21,6 +21,7 @@ from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..config import Config, read_settings
 from ..errors import UserError, read_json
+from ..grpo import ALGORITHMS
 from .folder import LOGS
 from .log import say
 
@@ -62,7 +63,9 @@ def record_inputs(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> 
 
 def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int:
     """The step to continue after, 0 if none was saved. Refuses a run whose settings or inputs have changed."""
-    recorded, config = asdict(Config(**read_settings(folder / "config.yaml"))), setup.config
+    config, usual = setup.config, ALGORITHMS[setup.config.algorithm]
+    bounds = {"clip_low": usual.clip_low, "clip_high": usual.clip_high}
+    recorded = asdict(Config(**read_settings(folder / "config.yaml")).filled(bounds))
     for key, value in asdict(config).items():
         if key not in FREE and value != recorded[key]:
             raise UserError(f"a resumed run cannot change --{key.replace('_', '-')} from {recorded[key]} to {value}")
@@ -137,5 +140,7 @@ def restore(folder: Path, optimizer: Optimizer) -> None:
     for key, tensor in optimizer.state().items():
         # Opened anew for each tensor: what has been read stays in memory while the file is open.
         with safe_open(folder / "checkpoint" / "state.safetensors", "pt") as file:
-            tensor.copy_(file.get_tensor(key))
+            # A run that began with its head tied to the embedding stored the two as one.
+            stored = key if key in file.keys() else key.replace("/head.", "/embedding.")  # noqa: SIM118
+            tensor.copy_(file.get_tensor(stored))
     optimizer.publish()

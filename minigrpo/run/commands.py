@@ -8,15 +8,25 @@ from pathlib import Path
 from ..config import Config
 from ..errors import UserError, read_json
 from ..evidence.audit import audit
+from ..evidence.report import write_report
 from ..evidence.tables import as_text
-from ..task import Score, load_task
+from ..task import Score, Task, load_task
+from ..task.loader import own_defaults, showing
 from ..task.scoring import checked_scores
 
 AUDIT_ROWS = 200
 
 
-def rescore(config: Config) -> int:
+def without_model(config: Config) -> Task:
+    """The task, seeing the length limit that it would train with."""
     task = load_task(config)
+    if getattr(task, "config", None) is config:
+        task.config = config.filled(own_defaults(task))
+    return task
+
+
+def rescore(config: Config) -> int:
+    task = without_model(config)
     if not config.data:
         raise UserError("--rescore needs --data, with a `completion` in each row")
     rows = task.read(config.data)
@@ -36,7 +46,7 @@ def rescore(config: Config) -> int:
 
 
 def audit_reward(config: Config) -> int:
-    task = load_task(replace(config, holdout=0))
+    task = without_model(replace(config, holdout=0))
     splits = task.splits()
     examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
     if not examples:
@@ -52,29 +62,27 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
         raise UserError("--eval-examples 0 leaves nothing to evaluate; without the flag, every row is used")
     if out and out != run and (out / "config.yaml").exists():
         raise UserError(f"--out {out} is the folder of another run")
-    task = load_task(config)
-    splits = {name: examples for name, examples in task.splits().items() if name != "train"}
+    from ..evidence.evaluate import Evaluation
+    from .checkpoint import check_holdout
+    from .prepare import prepare, task_and_splits
+
+    task, splits = task_and_splits(config)
+    splits = {name: examples for name, examples in splits.items() if name != "train"}
     if not any(splits.values()):
         raise UserError("there are no held-out rows; give --data")
-    from ..evidence.evaluate import Evaluation
-    from ..evidence.report import write_report
-    from .checkpoint import check_holdout
-    from .prepare import prepare
-
     if run:
         check_holdout(run, config)
     evaluation = Evaluation(prepare(config, task, splits), rows)
     if folder := out or run:
         folder.mkdir(parents=True, exist_ok=True)
-    print(as_text({config.model: evaluation.run(folder, run and run / "model")}))
+    with showing(task, evaluation.setup.config):
+        print(as_text({config.model: evaluation.run(folder, run and run / "model")}))
     if folder:
         print(f"report: {write_report([folder], folder / 'report.html')}", file=sys.stderr)
     return 0
 
 
 def compare_runs(runs: list[Path], out: Path) -> int:
-    from ..evidence.report import write_report
-
     for run in runs:
         if not (run / "eval.json").is_file():
             raise UserError(f"{run} has no eval.json; evaluate it alone first")

@@ -1,11 +1,13 @@
-"""A run's folder: claiming a new one, and cutting an old one's logs back to its checkpoint."""
+"""A run's folder: claiming it, the record of its settings, and cutting its logs back to a checkpoint."""
 
 import json
+import re
 import time
 from pathlib import Path
 
 from ..config import Config
 from ..errors import UserError
+from ..grpo import ALGORITHMS
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
 
@@ -33,3 +35,13 @@ def rewind(folder: Path, step: int) -> None:
         with (folder / name).open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n") and json.loads(line)["step"] <= step))
+
+
+def record(config: Config) -> str:
+    """The text of config.yaml. Clip bounds that are the algorithm's own stay null, and so follow an edit of it."""
+    usual = ALGORITHMS[config.algorithm]
+    own = [key for key in ("clip_low", "clip_high") if getattr(config, key) == getattr(usual, key)]
+    text = config.to_yaml()
+    for key in own:
+        text = re.sub(rf"(?m)^{key}: (.*)$", rf"{key}: null  # the algorithm's own: \1 for {config.algorithm}", text)
+    return text

@@ -1,7 +1,7 @@
 """Turns a config into what training and evaluation both start from. Mistakes surface here, before any weight loads."""
 
 import os
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,15 @@ from ..backend.tokenizer import Tokenizer
 from ..config import Config
 from ..errors import unknown
 from ..grpo import ALGORITHMS
-from ..task import Example, Task, task_file
+from ..task import Example, Task, load_task, task_file
+from ..task.loader import showing
+
+
+def task_and_splits(config: Config, task: Task | None = None) -> tuple[Task, dict[str, list[Example]]]:
+    """Load the task, unless it is given, and read its rows. It sees the same settings as it will on a resume."""
+    task = task or load_task(config, partial(defaults, config))
+    with showing(task, resolve(config, task)):
+        return task, task.splits()
 
 
 def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Setup:
@@ -26,13 +34,13 @@ def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Set
     return Setup(config, task, base, Tokenizer(base, config.template_arguments), {}, {}).with_splits(splits)
 
 
-def resolve(config: Config, task: Task) -> Config:
-    """The config with the task's, the algorithm's and the device's defaults filled in, and its paths absolute."""
+def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
+    """What the task, the algorithm and the device give for the settings that may be left at None."""
     if config.algorithm not in ALGORITHMS:
         raise unknown("--algorithm", config.algorithm, ALGORITHMS)
     algorithm, device = ALGORITHMS[config.algorithm], choose_device(config.device)
     precision = config.precision or best_precision(device)
-    defaults: dict[str, Any] = {
+    return {
         "task": config.reward.get("parser"),
         "learning_rate": (precision == "fp32" and task.fp32_learning_rate) or task.learning_rate,
         "max_new_tokens": task.max_new_tokens,
@@ -43,7 +51,11 @@ def resolve(config: Config, task: Task) -> Config:
         "prompts_per_step": task.cpu_prompts_per_step if device == torch.device("cpu") else 16,
         "token_budget": {"cuda": 8192, "mps": 2048, "cpu": 640}[device.type],
     }
-    config = replace(config, **{key: value for key, value in defaults.items() if getattr(config, key) is None})
+
+
+def resolve(config: Config, task: Task) -> Config:
+    """The config with its defaults filled in, and its paths absolute."""
+    config = config.filled(defaults(config, task))
     for key in ("model", "data", "eval_data", "db", "general"):
         setattr(config, key, absolute(getattr(config, key)))
     if config.task and (path := task_file(config.task)):

@@ -5,12 +5,15 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..backend import processes
 from ..backend.device import DTYPES
+from ..backend.fast_sampler import FastSampler
 from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.huggingface import load_model, save_model
 from ..backend.optimizer import Optimizer
@@ -22,14 +25,15 @@ from ..evidence.evaluate import Evaluation
 from ..evidence.report import write_report
 from ..evidence.tables import as_text
 from ..grpo import ALGORITHMS, Advantages, PolicyLoss
-from ..sampler import Sampler
-from ..task import Example, Score, Task, load_task
+from ..task import Task
+from ..task.loader import showing
 from ..trainer import Trainer
 from . import checkpoint
-from .alerts import NOT_GENERALISING, reward_rose
-from .folder import claim, refuse_used
+from .alerts import NOT_GENERALISING, clip_alerts, reward_rose
+from .collecting import Collect, checked_groups
+from .folder import claim, record, refuse_used
 from .log import Log, say
-from .prepare import prepare
+from .prepare import prepare, task_and_splits
 from .stopping import launcher, stop_requests
 
 QUICK_AUDIT_ROWS = 32
@@ -41,33 +45,38 @@ def train(
     *,
     advantages: Advantages | None = None,
     loss: PolicyLoss | None = None,
+    collect: Collect | None = None,
     resume: bool = False,
 ) -> Path:
     """Train, evaluate, and return the run's folder.
 
     `task` stands in for `config.task`. `advantages` and `loss` replace those of the algorithm: grpo.py has their forms.
-    With `resume`, continue the run in `config.out`.
+    `collect` replaces `sample_and_score` of trainer.py. With `resume`, continue the run in `config.out`.
     """
     if config.out and not resume:
         refuse_used(Path(config.out))
-    task = task or load_task(config)
-    setup = prepare(config, task, task.splits())
+    setup = prepare(config, *task_and_splits(config, task))
+    given = {"advantages": advantages, "loss": loss, "collect": collect}
+    with showing(setup.task, setup.config):
+        return train_and_evaluate(setup, {name: function for name, function in given.items() if function}, resume)
+
+
+def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool) -> Path:
     config = setup.config
     if not setup.splits.get("train"):
         causes = [f"{e.source}: {e.left_out}" for e in setup.left_out.get("train", [])]
         raise UserError(f"no row is left to train on ({causes[0]})" if causes else "there is no --data to train on")
     if resume and not config.out:
         raise UserError("resuming needs `out`, the folder of the run")
-    functions = [name for name, function in {"advantages": advantages, "loss": loss}.items() if function]
-    done = checkpoint.saved_step(Path(str(config.out)), setup, functions) if resume else 0
+    done = checkpoint.saved_step(Path(str(config.out)), setup, list(functions)) if resume else 0
     evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
 
     with processes.joined(torch.device(config.device)):
         leader = processes.rank() == 0
         if config.prompts_per_step < processes.count():
             raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
-        trainer = build_trainer(setup, advantages, loss)
-        folder = processes.gather([open_folder(setup, trainer.optimizer, resume, functions)] if leader else [])[0]
+        trainer = build_trainer(setup, **functions)
+        folder = processes.gather([open_folder(setup, trainer.optimizer, resume, list(functions))] if leader else [])[0]
         if done:
             checkpoint.restore(folder, trainer.optimizer)
         finished = run_steps(trainer, setup, folder, done, evaluation)
@@ -86,7 +95,9 @@ def train(
     return folder
 
 
-def build_trainer(setup: Setup, advantages: Advantages | None = None, loss: PolicyLoss | None = None) -> Trainer:
+def build_trainer(
+    setup: Setup, advantages: Advantages | None = None, loss: PolicyLoss | None = None, collect: Collect | None = None
+) -> Trainer:
     c, usual = setup.config, ALGORITHMS[setup.config.algorithm]
     algorithm = replace(
         usual,
@@ -99,21 +110,10 @@ def build_trainer(setup: Setup, advantages: Advantages | None = None, loss: Poli
     optimizer = Optimizer(policy, c)
     policy.to(DTYPES[c.precision])
     reference = setup.load(setup.base) if c.beta else None
-    stops = setup.tokenizer.stop_ids
-    sampler = Sampler(policy, stops, c.max_new_tokens, c.temperature, c.token_budget, setup.longest_prompt, c.compile)
-
-    def score(examples: list[Example], completions: list[list[list[int]]]) -> list[list[Score]]:
-        """A reward that fails in one process fails in all, so that the leader saves."""
-        failures, scores = [], []
-        try:
-            scores = setup.score(examples, completions)
-        except RewardError as error:
-            failures.append(error)
-        for failure in processes.gather(failures):
-            raise failure
-        return scores
-
-    return Trainer(c, algorithm, setup.splits["train"], setup.encode, score, policy, reference, sampler, optimizer)
+    stops, longest = setup.tokenizer.stop_ids, setup.longest_prompt
+    sampler = FastSampler(policy, stops, c.max_new_tokens, c.temperature, c.token_budget, longest, c.compile)
+    examples, groups = setup.splits["train"], partial(checked_groups, collect, setup)
+    return Trainer(c, algorithm, examples, setup.encode, setup.score, policy, reference, sampler, optimizer, groups)
 
 
 def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Sequence[str] = ()) -> Path:
@@ -121,7 +121,7 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Seq
     config = setup.config
     checkpoint.check_space(Path(config.out or "runs"), optimizer, config)
     folder = Path(str(config.out)) if resume else claim(config)
-    write_atomically(folder / "config.yaml", config.to_yaml())
+    write_atomically(folder / "config.yaml", record(config))
     checkpoint.record_inputs(folder, setup, functions)
     left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
     write_lines(folder / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
@@ -132,6 +132,8 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Seq
         causes = "".join(f", {count} left out because {cause}" for cause, count in setup.causes(name).items())
         say(f"{name}: {len(examples)} rows{causes}")
     say(f"writing to {folder}")
+    for message in clip_alerts(config):
+        say(f"warning: {message}.")
     if setup.task.probes(setup.splits["train"][0]).right is not None:
         try:
             if (result := audit(setup.task, setup.splits["train"], QUICK_AUDIT_ROWS)).failures:

@@ -1,14 +1,25 @@
-"""Finds the task that a config names."""
+"""Finds the task that a config names, and shows it the settings that it will run with."""
 
 import importlib
 import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..config import Config
 from ..errors import UserError, unknown
 from .contract import Task
 from .functions import RewardFunctions
 from .user_code import import_file
+
+TASK_SETTINGS = ("reward", "data", "eval_data", "db", "holdout", "seed")
+
+
+def own_defaults(task: Task | type[Task]) -> dict[str, Any]:
+    """Those that depend on no device, and so are known without torch."""
+    return {"max_new_tokens": task.max_new_tokens}
 
 
 def task_file(name: str) -> Path | None:
@@ -17,7 +28,31 @@ def task_file(name: str) -> Path | None:
     return Path(name) if name.endswith(".py") else dropped_in if dropped_in.is_file() else None
 
 
-def load_task(config: Config) -> Task:
+def load_task(config: Config, defaults: Callable[[type[Task]], dict[str, Any]] = own_defaults) -> Task:
+    """The task that the config names. While it is being built, it sees the `defaults` of its class filled in."""
+    kind = task_class(config)
+    known = {key: value for key, value in defaults(kind).items() if isinstance(value, int | float | str)}  # no property
+    task = kind(filled := config.filled(known))
+    if getattr(task, "config", None) is filled:
+        task.config = config  # the caller may still change it
+    return task
+
+
+@contextmanager
+def showing(task: Task, resolved: Config) -> Iterator[None]:
+    """Let the task see a resolved config as `task.config`. Its options and rows stay those that it was built with."""
+    own = getattr(task, "config", None)
+    if not isinstance(own, Config):
+        yield
+        return
+    task.config = replace(resolved, **{key: getattr(own, key) for key in TASK_SETTINGS})
+    try:
+        yield
+    finally:
+        task.config = own
+
+
+def task_class(config: Config) -> type[Task]:
     """The one `Task` subclass in the module that `task` (or `reward.parser`) names; or the user's reward functions."""
     name = config.task or config.reward.get("parser")
     rewards = importlib.import_module("minigrpo.rewards")
@@ -25,7 +60,7 @@ def load_task(config: Config) -> Task:
     if "functions" in config.reward:
         if name:
             raise UserError(f"give either --task {name} or reward functions, not both")
-        return RewardFunctions(config)
+        return RewardFunctions
     if not name:
         raise UserError(f"give --task ({', '.join(names)} or a .py file), or --data with --reward FILE.py:NAME")
     if path := task_file(str(name)):
@@ -38,4 +73,4 @@ def load_task(config: Config) -> Task:
     classes = [c for c in classes if c.__module__ == module.__name__]
     if len(classes) != 1:
         raise UserError(f"{name} must define one subclass of minigrpo.Task, but defines {len(classes)}")
-    return classes[0](config)
+    return classes[0]

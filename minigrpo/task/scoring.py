@@ -20,15 +20,16 @@ def checked_scores(task: Task, examples: list[Example], completions: list[str]) 
     if len(scores) != len(examples):
         counts = f"{len(scores)} scores for {len(examples)} completions"
         raise RewardError(f"{name} returned {counts} (the batch begins with {examples[0].source})")
-    checked = []
-    for example, score in zip(examples, scores, strict=True):
-        score = score if isinstance(score, Score) else Score(score)
-        try:
-            reward = None if score.reward is None else finite(score.reward)
-            checked.append(replace(score, reward=reward, metrics={k: finite(v) for k, v in score.metrics.items()}))
-        except ValueError as error:
-            raise RewardError(f"{name} {error} (at {example.source})") from error
-    return checked
+    return [checked(score, name, example) for example, score in zip(examples, scores, strict=True)]
+
+
+def checked(score: Score | float | None, name: str, example: Example) -> Score:
+    score = score if isinstance(score, Score) else Score(score)
+    try:
+        reward = None if score.reward is None else finite(score.reward)
+        return replace(score, reward=reward, metrics={key: finite(value) for key, value in score.metrics.items()})
+    except ValueError as error:
+        raise RewardError(f"{name} {error} (at {example.source})") from error
 
 
 def finite(value: object) -> float:

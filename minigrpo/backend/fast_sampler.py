@@ -1,0 +1,73 @@
+"""The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from ..batch import Ids
+from ..model import Model
+from ..sampler import GroupSampler, State
+from .allocator import own_heap
+from .device import cuda_graph, prepacked
+
+GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for it
+
+
+class FastSampler(GroupSampler):
+    """Giving the `longest_prompt` that will come lets one CUDA graph serve every call."""
+
+    def __init__(
+        self,
+        model: Model,
+        stop_ids: Collection[int],
+        max_new_tokens: int,
+        temperature: float,
+        token_budget: int,
+        longest_prompt: int = 0,
+        compile: bool = False,
+    ) -> None:
+        super().__init__(model, stop_ids, max_new_tokens, temperature, token_budget)
+        self.longest_prompt, self.compile = longest_prompt, compile
+        self.graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = {}
+
+    def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
+        decode = self.decode_graph if self.model.device.type == "cuda" else self.decode_eager
+        with own_heap(self.model.device), prepacked(self.model):
+            return decode(prompts, rollouts, seed)
+
+    def decode_eager(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
+        """On a CPU the arithmetic is the cost: look only at slots in use, and let finished completions leave."""
+        state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
+        self.prefill(state, prompts, seed)
+        while state.time < self.max_new_tokens and not state.finished.all():
+            drop_finished(state)
+            self.step(state, int(state.cursor) + state.token.shape[1])
+        return state
+
+    def decode_graph(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
+        """On a GPU launching kernels is the cost: keep every shape fixed, and replay the step as one graph."""
+        self.longest_prompt = max(self.longest_prompt, *map(len, prompts))
+        shape = (len(prompts), rollouts, self.longest_prompt)
+        if shape not in self.graphs:
+            state = self.allocate(*shape)
+            step = torch.compile(self.step, dynamic=False) if self.compile else self.step
+            self.graphs = {shape: (state, cuda_graph(lambda: step(state, state.owner.shape[1])))}
+        state, replay = self.graphs[shape]
+        self.prefill(state, prompts, seed)
+        for time in range(1, self.max_new_tokens):
+            if time % GPU_STEPS_PER_CHECK == 0 and state.finished.all():
+                break
+            replay()
+        return state
+
+
+def drop_finished(state: State) -> None:
+    """Narrow the state to the unfinished completions, as far as a rectangle allows."""
+    live = (~state.finished).sum(1)
+    order = state.finished.int().argsort(dim=1, stable=True)[:, : int(live.max())]
+    state.completion, state.token = state.completion.gather(1, order), state.token.gather(1, order)
+    state.finished = state.finished.gather(1, order)
+    keep = live > 0
+    if keep.float().mean() <= 0.75:  # dropping groups copies the cache, so wait until it is worth that
+        state.cache, state.owner, state.position = state.cache[:, :, keep], state.owner[keep], state.position[keep]
+        state.completion, state.token, state.finished = state.completion[keep], state.token[keep], state.finished[keep]

@@ -1,0 +1,50 @@
+"""A step's metrics: how long its parts took, and the means of what the loss measured."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+from torch import Tensor
+
+from . import processes
+from .device import clock
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(("sample", "score", "learn"), 0.0)
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        """Add a block's or a function's time to `part`, less that of any part that is timed inside it."""
+        started, counted = clock(), sum(self.seconds.values())
+        yield
+        inside = sum(self.seconds.values()) - counted
+        self.seconds[part] += clock() - started - inside
+
+    def lap(self) -> dict[str, float]:
+        """The times since the last lap."""
+        seconds, self.seconds = self.seconds, dict.fromkeys(self.seconds, 0.0)
+        return {f"{part}_seconds": value for part, value in seconds.items()}
+
+
+class Tally:
+    """Sums over a step's micro-batches and updates. They stay on the device, so that the host need not wait for it."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}
+        self.grad_norms: list[float] = []  # one for each update
+
+    def add(self, loss: Tensor, measures: dict[str, Tensor], mask: Tensor) -> None:
+        per_token = {name: (values * mask).sum() for name, values in measures.items()}
+        for name, value in {"loss": loss, "tokens": mask.sum(), **per_token}.items():
+            self.sums[name] = self.sums.get(name, 0) + value.detach()
+
+    def means(self) -> dict[str, float]:
+        """Over all processes: the loss and the gradient's norm for each update, and the measures for each token."""
+        totals = dict.fromkeys(("loss", "tokens", "kl", "entropy", "clip_fraction"), 0.0)  # all groups may be skipped
+        for name, value in processes.gather([(name, float(value)) for name, value in self.sums.items()]):
+            totals[name] = totals.get(name, 0.0) + value
+        loss, tokens = totals.pop("loss"), max(totals.pop("tokens"), 1)
+        per_update = {"loss": loss / len(self.grad_norms), "grad_norm": fmean(self.grad_norms)}
+        return per_update | {name: total / tokens for name, total in totals.items()}

@@ -1,0 +1,40 @@
+"""Calls whatever collects a step's groups, and checks them, so that a fault is named and never trained on."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..backend import processes
+from ..backend.setup import Setup
+from ..errors import RewardError
+from ..task.scoring import checked
+from ..trainer import Group, Trainer, sample_and_score
+
+Collect = Callable[[Setup, Trainer, int], list[Group]]  # the step's number -> this process's groups
+
+
+def checked_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:
+    """A failure in one process is raised in all, so that the leader saves."""
+    groups, failures = [], []
+    try:
+        groups = collect(setup, trainer, step) if collect else sample_and_score(trainer, step)
+        groups = [checked_group(group, trainer.config.rollouts_per_prompt) for group in groups]
+    except RewardError as error:
+        failures.append(error)
+    for failure in processes.gather(failures):
+        raise failure
+    if not any(processes.gather([len(groups)])):
+        raise RewardError(f"`collect` returned no group at step {step}")
+    return groups
+
+
+def checked_group(group: Group, rollouts: int) -> Group:
+    lengths = [len(completion) for completion in group.completions]
+    if not len(lengths) == len(group.scores) == rollouts:
+        fault = f"{len(lengths)} completions and {len(group.scores)} scores, but --rollouts-per-prompt is {rollouts}"
+    elif not group.prompt or 0 in lengths:
+        fault = "a prompt or a completion with no tokens"
+    elif group.trained is not None and [len(trained) for trained in group.trained] != lengths:
+        fault = "a `trained` that does not have one entry for each token of each completion"
+    else:
+        return replace(group, scores=[checked(score, "`collect`", group.example) for score in group.scores])
+    raise RewardError(f"`collect` returned a group with {fault} (at {group.example.source})")
