@@ -1,0 +1,119 @@
+"""What each speed trick saves in step 1 of a task: python -m benchmarks.tricks --task sql
+
+Whole steps vary by a tenth, which would hide a trick. So each call that has one is timed with it and without, in turn.
+"""
+
+import math
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from minigrpo import batch, sampler
+from minigrpo.backend.allocator import tune_allocator
+from minigrpo.backend.device import clock, prepacked
+from minigrpo.backend.fast_sampler import FastSampler
+from minigrpo.cli import Parser, configure
+from minigrpo.evidence.tables import aligned
+from minigrpo.model import Attention, Cache, rotate
+from minigrpo.run.prepare import prepare, task_and_splits
+from minigrpo.run.training import build_trainer
+from minigrpo.trainer import Trainer
+
+PREFILL, LEARN = sampler.GroupSampler.prefill, Trainer.learn
+
+
+def unstacked(self: Attention, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
+    arch, tokens = self.arch, x.shape[1]
+    qkv = self.qkv(x).unflatten(2, (-1, arch.head_width)).transpose(1, 2)
+    q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)
+    q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+    k, v = cache.extend(k, v, bias.shape[-1]) if cache else (k, v)
+    y = F.scaled_dot_product_attention(q, k, v, bias[:, :, :tokens], scale=arch.attention_scale, enable_gqa=True)
+    return self.out(y.transpose(1, 2).flatten(2))
+
+
+def every_pair(self: batch.Predictions) -> Tensor:
+    hidden, targets = self.hidden[self.pair_of_token], self.distinct_targets[self.pair_of_token]
+    return batch.head_log_probs(self.model, hidden, targets, self.temperature)
+
+
+def prompts_apart(*arguments: Any) -> None:
+    with patch.object(batch, "needs_new_row", lambda *_: True):
+        PREFILL(*arguments)
+
+
+def full_rows(*arguments: Any) -> None:
+    with patch.object(batch, "ATTENTION_PARITY", math.inf):
+        LEARN(*arguments)
+
+
+def keeping_finished(self: FastSampler, *arguments: Any) -> None:
+    with prepacked(self.model):
+        sampler.GroupSampler.complete(self, *arguments)
+
+
+# A trick -> the method that has it, and a version without it.
+TRICKS: dict[str, tuple[type, str, Callable[..., Any]]] = {
+    "finished completions leave": (FastSampler, "complete", keeping_finished),
+    "prepacked matrices": (FastSampler, "complete", FastSampler.decode_eager),
+    "prompts share their opening": (FastSampler, "prefill", prompts_apart),
+    "stacked heads": (Attention, "forward", unstacked),
+    "a pair is computed once": (batch.Predictions, "log_probs", every_pair),
+    "long rows are split": (Trainer, "learn", full_rows),
+}
+
+
+def seconds(function: Callable[..., Any], owner: Any, *arguments: Any) -> float:
+    """Of one call, and of its own part of the backward pass."""
+
+    def leaf(value: Any) -> Any:
+        return value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+
+    if isinstance(owner, batch.Predictions):
+        owner = copy(owner)
+        owner.hidden = leaf(owner.hidden)
+    started, result = clock(), function(owner, *map(leaf, arguments))
+    if isinstance(result, Tensor) and result.requires_grad:
+        result.sum().backward()
+    return clock() - started
+
+
+def saved_seconds(trainer: Trainer, kind: type, method: str, plain: Callable[..., Any]) -> float:
+    fast, saved = getattr(kind, method), []
+
+    def both(*arguments: Any) -> Any:
+        times = [seconds(function, *arguments) for function in (fast, plain, plain, fast)]
+        saved.append((times[1] + times[2] - times[0] - times[3]) / 2)
+        return fast(*arguments)
+
+    with patch.object(kind, method, both):
+        if issubclass(kind, FastSampler):
+            trainer.collect(trainer, 1)
+        else:
+            next(trainer.steps())
+    return sum(saved)
+
+
+def main() -> None:
+    tune_allocator()
+    parser = Parser(str(__doc__))
+    parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=list(TRICKS))
+    flags = parser.flags(None)
+    config = replace(configure(flags), learning_rate=0)  # every repeat of the step is then the same
+    trainer = build_trainer(prepare(config, *task_and_splits(config)))
+    steps = [next(trainer.steps()).metrics for _ in range(2)]  # the first warms up
+    step = sum(value for name, value in steps[1].items() if name.endswith("_seconds"))
+    rows = [[f"a step takes {step:.1f} s", "saves", "of a step"]]
+    for name in flags["tricks"]:
+        saved = saved_seconds(trainer, *TRICKS[name])
+        rows.append([name, f"{saved:.1f} s", f"{saved / step:.1%}"])
+    print(aligned(rows))
+
+
+if __name__ == "__main__":
+    main()

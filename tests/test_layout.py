@@ -1,0 +1,107 @@
+"""The shape of the package, and how it behaves inside someone else's program."""
+
+import ast
+import re
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
+
+import pytest
+import torch
+from conftest import ROOT, TOY
+
+from minigrpo.backend import device
+
+PACKAGE = ROOT / "minigrpo"
+# Each may import only those before it.
+LAYERS = "released errors config task model batch sampler grpo backend trainer evidence run cli".split()  # noqa: SIM905
+
+
+def python(code, *arguments):
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def imports():
+    """Module -> the modules of the package that it imports, inside functions too."""
+    paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
+    graph = {name.removesuffix(".__init__"): set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                source = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+                members = (f"{source}.{alias.name}" for alias in node.names)
+                graph[name.removesuffix(".__init__")] |= {m if m in graph else source for m in members}
+    del graph["minigrpo"]
+    return graph
+
+
+def test_imports_run_one_way_and_use_no_released_path():
+    graph = imports()
+    TopologicalSorter(graph).prepare()  # raises on a circle
+    for module, sources in graph.items():
+        for source in sources:
+            assert source in graph, module
+            assert LAYERS.index(source.split(".")[1]) <= LAYERS.index(module.split(".")[1]), (module, source)
+
+
+def test_the_reading_path_is_short_and_the_readme_gives_its_lengths():
+    listed = dict(re.findall(r"\]\((\S+\.py)\) \| (\d+) \|", (ROOT / "README.md").read_text()))
+    lengths = {name: len((ROOT / name).read_text().splitlines()) for name in listed}
+    assert len(listed) == 6 and listed == {name: str(length) for name, length in lengths.items()}
+    assert sum(lengths.values()) - lengths["examples/plain_grpo.py"] < 800
+    assert len(list(PACKAGE.glob("*.py"))) <= 10
+
+
+def test_each_diff_in_the_docs_applies():
+    diffs = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs" / "hacks.md").read_text())
+    assert len(diffs) == 3
+    for diff in diffs:
+        subprocess.run(["git", "apply", "--check"], input=diff, text=True, cwd=ROOT, check=True)
+
+
+def test_a_released_path_is_the_module_that_moved_and_loads_no_more_than_it():
+    python("""
+import sys, minigrpo.data, minigrpo.comparison
+from minigrpo.task import data
+from minigrpo.comparison import *
+assert minigrpo.data is data and as_text and minigrpo.scoring.means and "torch" not in sys.modules
+""")
+
+
+GUEST = """
+import ctypes, os, sys, torch
+torch.optim.AdamW([torch.zeros(1)])  # torch sets a variable of its own on first use
+looked_up, get = [], ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda library, name: looked_up.append(name) or get(library, name)
+for name in ("THP_MEM_ALLOC_ENABLE", "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.pop(name, None)
+before = dict(os.environ)
+
+import minigrpo, minigrpo.cli
+minigrpo.train(minigrpo.Config(task=sys.argv[1], model=sys.argv[2], out=sys.argv[3], steps=1, eval_examples=1))
+assert dict(os.environ) == before and "mallopt" not in looked_up
+
+minigrpo.cli.eval_command([sys.argv[3], "--eval-examples", "1"])
+assert "THP_MEM_ALLOC_ENABLE" in os.environ and ("mallopt" in looked_up) == minigrpo.backend.allocator.GLIBC
+"""
+
+
+def test_only_the_commands_change_the_allocator_and_the_environment(tiny, tmp_path):
+    python(GUEST, TOY, tiny, tmp_path / "run")
+
+
+@pytest.mark.parametrize("missing", ["operators", "capabilities"])
+def test_without_torchs_private_functions_a_step_is_the_same(trainer, monkeypatch, missing):
+    usual = next(trainer().steps())
+    if missing == "operators":
+        monkeypatch.setattr(torch.ops, "mkldnn", object())
+    else:
+        for name in ("get_capabilities", "_is_avx2_supported", "_is_avx512_bf16_supported"):
+            monkeypatch.delattr(torch.cpu, name, raising=False)
+        assert device.best_precision(torch.device("cpu")) == "fp32"
+    assert not device.can_prepack(torch.ones(2, 2))
+    assert next(trainer().steps()).groups == usual.groups
