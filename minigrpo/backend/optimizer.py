@@ -20,6 +20,8 @@ class Optimizer:
     def __init__(self, model: Model, config: Config) -> None:
         """Take over the fp32 `model`'s weights. After this the model may be cast to bf16."""
         self.model, self.config = model, config
+        # A tied embedding then adds its few rows to the head's gradient, and makes no second matrix of 0.4 GB.
+        model.embedding.sparse = model.arch.tied_head and model.device.type == "cpu"
         self.weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
         for weight, parameter in zip(self.weights.values(), model.parameters(), strict=True):
             weight.grad = torch.zeros_like(weight)
