@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from minigrpo import batch, sampler
 from minigrpo.backend.allocator import tune_allocator
@@ -42,6 +43,11 @@ def every_pair(self: batch.Predictions) -> Tensor:
     return batch.head_log_probs(self.model, hidden, targets, self.temperature)
 
 
+def all_recomputed(self: batch.Predictions) -> Tensor:
+    arguments = (self.model, self.hidden, self.distinct_targets, self.temperature)
+    return checkpoint(batch.head_log_probs, *arguments, use_reentrant=False)
+
+
 def prompts_apart(*arguments: Any) -> None:
     with patch.object(batch, "needs_new_row", lambda *_: True):
         PREFILL(*arguments)
@@ -64,6 +70,7 @@ TRICKS: dict[str, tuple[type, str, Callable[..., Any]]] = {
     "prompts share their opening": (FastSampler, "prefill", prompts_apart),
     "stacked heads": (Attention, "forward", unstacked),
     "a pair is computed once": (batch.Predictions, "log_probs", every_pair),
+    "the last logits are kept": (batch.Predictions, "log_probs", all_recomputed),
     "long rows are split": (Trainer, "learn", full_rows),
 }
 

@@ -180,6 +180,8 @@ def head_log_probs(model: Model, hidden: Tensor, targets: Tensor, temperature: f
 
 def in_chunks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`, on HEAD_CHUNK tokens at a time, because a token's 100,000 logits take 400 kB."""
-    chunks = zip(*(tensor.split(HEAD_CHUNK) for tensor in inputs), strict=True)
+    *others, last = zip(*(tensor.split(HEAD_CHUNK) for tensor in inputs), strict=True)
     # `checkpoint` drops a chunk's logits, and computes them again in the backward pass.
-    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
+    results = [checkpoint(function, *chunk, use_reentrant=False) for chunk in others]
+    results.append(function(*last))  # that pass begins with the last chunk, which may therefore keep its own
+    return torch.cat(results)
