@@ -117,9 +117,8 @@ class GroupSampler:
             # [groups, rollouts, 1]; but [groups, 1, rollouts] after the prompt, where siblings have one distribution
             noise = state.noise[state.time, state.completion].view(*hidden.shape[:2], -1)
             token = torch.searchsorted(cumulative, noise * cumulative[..., -1:])
-            state.token.copy_(
-                token.flatten(1).clamp_(max=cumulative.shape[-1] - 1)
-            )  # NaN logits would index past the end
+            token.clamp_(max=cumulative.shape[-1] - 1)  # NaN logits would index past the end
+            state.token.copy_(token.flatten(1))
         state.output[state.time, state.completion] = state.token
         state.finished |= (state.token[..., None] == self.stops).any(-1)
         state.time += 1

@@ -170,6 +170,7 @@ class Trainer:
         size, count = len(self.examples), self.config.prompts_per_step
         first_epoch, start = divmod((step - 1) * count, size)
         order: list[int] = []
-        for epoch in range(first_epoch, step * count // size + 1):  # no step is 0, so no sampling has this seed
-            order += np.random.default_rng((self.config.seed, 0, epoch)).permutation(size).tolist()
+        for epoch in range(first_epoch, step * count // size + 1):
+            seed = (self.config.seed, 0, epoch)  # no step is 0, so no sampling has this seed
+            order += np.random.default_rng(seed).permutation(size).tolist()
         return [self.examples[index] for index in order[start : start + count]]

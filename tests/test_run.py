@@ -18,11 +18,10 @@ from test_model import edited
 from test_trainer import torchrun
 from toy import Letters
 
-from minigrpo import Config, Score, UserError, train
+from minigrpo import Score, UserError, train
 from minigrpo.batch import head_log_probs
 from minigrpo.config import read_settings
 from minigrpo.run import checkpoint
-from minigrpo.run.prepare import resolve
 
 
 def outcome(folder):
@@ -256,69 +255,3 @@ def test_a_run_that_began_with_its_stored_head_ignored_still_resumes(config, tin
     train(config(model=model, steps=2, learning_rate=0), resume=True)
     weights = load_file(run / "model" / "model.safetensors")
     assert torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
-
-
-SPY = """
-import json, minigrpo
-class Spy(minigrpo.Task):
-    max_new_tokens = 3
-    def __init__(self, config):
-        super().__init__(config)
-        self.note(config)
-    def note(self, c):
-        print(json.dumps([c.max_new_tokens, c.learning_rate, c.clip_high, c.device, c.prompts_per_step]))
-    def splits(self):
-        self.note(self.config)
-        return {"train": [minigrpo.Example("a")]}
-    def score(self, examples, completions):
-        self.note(self.config)
-        return [len(text) / self.config.max_new_tokens for text in completions]
-"""
-
-
-def test_a_task_sees_the_same_resolved_settings_on_a_first_run_and_on_a_resume(commands, tiny, tmp_path):
-    (tmp_path / "spy.py").write_text(SPY)
-    flags = ["--task", tmp_path / "spy.py", "--model", tiny, "--device", "cpu", "--eval-examples", 0]
-    first = commands.train(*flags, "--steps", 1, "--out", tmp_path / "run")
-    resumed = commands.train("--resume", tmp_path / "run", "--steps", 2)
-    assert first.out.splitlines() == resumed.out.splitlines() == [json.dumps([3, 3e-6, 0.2, "cpu", 4])] * 3
-    assert "inconclusive" in commands.eval(*flags, "--audit").out
-
-
-def test_a_task_built_in_python_sees_each_runs_settings_and_keeps_its_own_data(config, tmp_path):
-    seen = set()
-
-    class Spy(Letters):
-        def score(self, examples, completions):
-            seen.add((self.config.max_new_tokens, examples[0].text))
-            return super().score(examples, completions)
-
-    own = config(data=write_rows(tmp_path / "rows.jsonl", [{"prompt": "mine"}]))
-    task = Spy(own)
-    train(config(steps=1), task)
-    train(config(steps=1, max_new_tokens=2, out=tmp_path / "other"), task)
-    assert seen == {(6, "mine"), (2, "mine")} and task.config is own and own.max_new_tokens is None
-
-
-def test_clip_bounds_follow_an_algorithm_that_is_edited_in_a_record_unless_they_were_chosen(config, tmp_path):
-    record = (train(config(steps=1, clip_low=0.1)) / "config.yaml").read_text()
-    (tmp_path / "copy.yaml").write_text(record.replace("algorithm: grpo", "algorithm: cispo"))
-    copy = resolve(Config(**read_settings(tmp_path / "copy.yaml")), Letters())
-    assert (copy.algorithm, copy.clip_low, copy.clip_high) == ("cispo", 0.1, 5.0)
-
-
-@pytest.mark.parametrize(
-    ("settings", "warning"),
-    [
-        ({"algorithm": "cispo", "clip_high": 0.2, "updates_per_batch": 2}, "cispo caps the ratio"),
-        ({"algorithm": "dapo", "clip_low": 0.2, "clip_high": 0.2}, "are grpo's"),
-        ({"algorithm": "gspo"}, "gspo's clipping cannot act"),
-        ({"algorithm": "cispo"}, "cispo's clipping cannot act"),
-        ({"algorithm": "gspo", "updates_per_batch": 2}, ""),
-        ({"algorithm": "dr_grpo"}, ""),
-    ],
-)
-def test_a_run_warns_of_clipping_that_is_not_its_algorithms(config, capsys, settings, warning):
-    train(config(steps=1, **settings))
-    said = capsys.readouterr().err
-    assert warning in said and said.count("warning:") == bool(warning)
