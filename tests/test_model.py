@@ -94,9 +94,17 @@ def test_ids_logits_and_greedy_completions_are_those_of_transformers(folders, ki
 
 
 @pytest.mark.checkpoint
-@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct"])
-def test_real_checkpoints_give_the_ids_logits_and_greedy_completions_of_transformers(name):
-    assert_same_as_transformers(locate(name))
+def test_the_default_checkpoint_gives_the_ids_logits_and_greedy_completions_of_transformers():
+    assert_same_as_transformers(locate(Config.model))
+
+
+@pytest.mark.checkpoint
+def test_a_real_llama_gives_the_ids_logits_and_greedy_completions_of_transformers():
+    try:
+        folder = locate("HuggingFaceTB/SmolLM2-360M-Instruct")
+    except UserError as error:  # a mirror of the hub may lack it, and only the default model is needed to run
+        pytest.skip(str(error))
+    assert_same_as_transformers(folder)
 
 
 @pytest.mark.parametrize("kind", KINDS)
