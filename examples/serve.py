@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from minigrpo import Config, load_task
-from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.config import read_settings
 from minigrpo.run.prepare import prepare
 from minigrpo.task.data import make_row
@@ -19,16 +18,16 @@ TEMPERATURES = (0.0, 0.7, 1.0)  # a second greedy try would repeat the first
 def labeller(run: Path) -> Callable[[str], str | None]:
     """A function from a ticket to valid JSON, or to None when every try fails."""
     settings = read_settings(run / "config.yaml")
-    settings.update(model=run / "model", device=None, precision=None)  # this machine's best, not the run's
+    settings.update(device=None, precision=None)  # this machine's best, not the run's
     config = Config(**settings)
     setup = prepare(config, load_task(config), {})
-    model, stops = setup.load(setup.base), setup.tokenizer.stop_ids
+    model = setup.load_trained(run / "model")
 
     def label(ticket: str) -> str | None:
         examples = setup.task.examples([make_row({"ticket": ticket}, "the ticket")])
         prompt = setup.encode(examples[0])
         for attempt, temperature in enumerate(TEMPERATURES if len(prompt) <= config.max_prompt_tokens else ()):
-            sampler = FastSampler(model, stops, config.max_new_tokens, temperature, config.token_budget)
+            sampler = setup.sampler(model, temperature)
             [[score]] = setup.score(examples, sampler([prompt], 1, [attempt]))
             if score.metrics["schema_valid_rate"]:
                 return score.answer

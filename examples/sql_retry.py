@@ -33,6 +33,7 @@ def retry(setup: Setup, trainer: Trainer, group: Group, step: int, number: int) 
     # The environment's turn.
     for r in failed:
         feedback = setup.tokenizer.next_turn(completions[r], FEEDBACK.format(error=scores[r].reason))
+        feedback += setup.tokenizer.continuation(setup.config.answer_opening)
         completions[r] = completions[r] + feedback
         trained[r] += [False] * len(feedback)
 

@@ -38,7 +38,7 @@ class Config:
     max_prompt_tokens: int = setting(2048, "rows with a longer prompt are left out and counted", least=1)
 
     # Sampling
-    steps: int = setting(100, "how many batches to sample and learn from", least=1)
+    steps: int = setting(100, "how many batches to sample and learn from; 0 stops after the warm start", least=0)
     prompts_per_step: int = setting(None, "over all processes (default: GPU 16; CPU the task's, else 4)", least=1)
     rollouts_per_prompt: int = setting(8, "the size of a group", least=2)
     max_new_tokens: int = setting(None, "where a completion is cut off (default: the task's, else 128)", least=1)
@@ -51,11 +51,11 @@ class Config:
     clip_low: float = setting(None, "the ratio is clipped at 1 - this (default: the algorithm's; grpo 0.2)", least=0)
     clip_high: float = setting(None, "and at 1 + this, or for cispo at this (default: the algorithm's)", least=0)
     updates_per_batch: int = setting(1, "optimiser steps on each batch; clipping acts from the second", least=1)
-    learning_rate: float = setting(None, "constant after the warm-up (default: the task's, else 3e-6)", least=0)
+    learning_rate: float = setting(None, "at its peak (default: the task's; adapters 2e-5, else 3e-6)", least=0)
     warmup_steps: int = setting(5, "steps over which the learning rate rises", least=0)
     weight_decay: float = setting(0.0, "AdamW's decay, which pulls toward 0 and not toward the reference", least=0)
     max_grad_norm: float = setting(1.0, "a longer gradient is scaled down to this", above=0)
-    skip_flat_groups: bool = setting(False, "leave out groups whose advantages are all 0, and so their KL term too")
+    skip_flat_groups: bool = setting(None, "leave out groups whose advantages are all 0, and so their KL term too")
 
     # Hardware
     device: str = setting(None, "cpu, cuda, cuda:N or mps (default: the best there is)")
@@ -73,9 +73,29 @@ class Config:
     validation: list[str] = setting([], "metrics to show beside the progress bar")
     trackers: list[str] = setting([], "also send the metrics to these", choices=("tensorboard", "wandb"))
 
+    # The recipe. A task may give its own for training with adapters.
+    lora_rank: int = setting(None, "0 trains all weights (default: the task's; 0 if a learning rate is given)", least=0)
+    schedule: str = setting(None, "of the rate: linear falls to 0 by the last step", choices=("constant", "linear"))
+    resample: int = setting(None, "more rounds of prompts a step, at most, to replace flat groups", least=0)
+    prompts_per_topic: int = setting(None, "draw this many prompts in a row from one topic: a database, say", least=1)
+    answer_opening: str = setting(None, "text that begins every answer, and is not sampled (default: the task's)")
+    stop_text: str = setting(None, "a completion ends once it has written this (default: the task's)")
+    warm_start: int = setting(0, "supervised steps on the rows' right answers, before GRPO", least=0)
+    warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
+    warm_learning_rate: float = setting(None, "and their peak rate (default: adapters 4e-4, else 2e-5)", least=0)
+
     def __post_init__(self) -> None:
         self.reward = reward_options(self.reward)
         check(self, "--{flag}")
+        if not self.steps and not self.warm_start:
+            raise UserError("--steps must be at least 1, unless there is a --warm-start")
+
+    def rate_at(self, step: int) -> float:
+        """The learning rate: it rises over the warm-up, and then follows the schedule."""
+        peak = max(1, self.warmup_steps)
+        if step > peak and self.schedule == "linear":
+            return self.learning_rate * (self.steps + 1 - step) / (self.steps + 1 - peak)
+        return self.learning_rate * min(1, step / peak)
 
     def filled(self, defaults: Mapping[str, Any]) -> "Config":
         """A copy in which these values stand for the settings that were left at None."""

@@ -65,6 +65,10 @@ class GroupSampler:
                 return ids[:length]
         return ids
 
+    def stopped(self, completion: Ids) -> bool:
+        """False if it was cut off at `max_new_tokens`."""
+        return completion[-1] in self.stop_ids
+
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         state = self.allocate(len(prompts), rollouts, longest_prompt=max(map(len, prompts)))
         self.prefill(state, prompts, seed)

@@ -24,6 +24,7 @@ from .grpo import Algorithm, Tokens, grpo_loss
 from .model import Model
 from .sampler import Completions, GroupSampler
 from .task import Example, Score
+from .task.order import examples_at
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Group:
     completions: Completions
     scores: list[Score]
     trained: list[list[bool]] | None = None  # false for tokens that the model did not write, such as a tool's reply
+    replaces: "Group | None" = None  # with `resample`, the flat group that was drawn first
 
 
 @dataclass(frozen=True)
@@ -159,18 +161,11 @@ class Trainer:
         masks = []
         for r, completion in enumerate(group.completions):
             trained = group.trained[r] if group.trained else [True] * len(completion)
-            cut_off = completion[-1] not in self.sampler.stop_ids
-            if cut_off and self.algorithm.ignore_cut_off:
+            if self.algorithm.ignore_cut_off and not self.sampler.stopped(completion):
                 trained = [False] * len(completion)
             masks.append(torch.tensor(trained, dtype=torch.bool))
         return masks
 
     def examples_for(self, step: int) -> list[Example]:
-        """Each epoch has its own shuffle. The seed and the step alone decide, so a run can resume exactly."""
-        size, count = len(self.examples), self.config.prompts_per_step
-        first_epoch, start = divmod((step - 1) * count, size)
-        order: list[int] = []
-        for epoch in range(first_epoch, step * count // size + 1):
-            seed = (self.config.seed, 0, epoch)  # no step is 0, so no sampling has this seed
-            order += np.random.default_rng(seed).permutation(size).tolist()
-        return [self.examples[index] for index in order[start : start + count]]
+        config = self.config
+        return examples_at(self.examples, step, config.prompts_per_step, config.seed, config.prompts_per_topic or 1)

@@ -21,6 +21,11 @@ def test_an_honest_reward_passes_on_a_handful_of_rows(commands, shop_flags):
     assert commands.eval(*shop_flags, "--audit").status == 0
 
 
+def test_partial_credit_passes(commands, shop_flags):
+    for flags in (shop_flags, ["--task", "sql"]):
+        assert commands.eval(*flags, "--audit", "--reward", "design=partial").status == 0
+
+
 def test_the_additive_design_pays_for_select_1(commands, shop_flags):
     result = commands.eval(*shop_flags, "--audit", "--reward", "design=additive")
     assert result.status == 1 and "`SELECT 1` earns 40" in result.out

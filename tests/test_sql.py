@@ -270,3 +270,30 @@ def test_a_mistake_gets_one_message_before_any_model_is_looked_for(commands, tmp
     data = write_rows(tmp_path / "rows.jsonl", [row])
     result = commands.train("--task", "sql", "--data", data, "--db", db, "--model", "./no-model")
     assert result.status == 2 and message in result.err and result.err.count("\n") == 1
+
+
+def test_partial_credit_is_for_running_and_reading_what_the_reference_reads(shop):
+    row = {"query": "SELECT name FROM products WHERE price > 50"}
+    answers = ["SELECT name FROM products WHERE price < 50", "SELECT name FROM products", COUNT, "SELECT 1"]
+    answers += ["SELECT nmae FROM products WHERE price > 50", row["query"]]
+    *wrong, right = (s.reward for s in score(make_task(shop, design="partial"), *answers, **row))
+    assert wrong == [20, 10, 0, 0, 0] and right == score(make_task(shop), row["query"], **row)[0].reward
+
+
+def test_relative_cost_pays_in_full_near_the_reference_and_little_far_above_it():
+    relative, absolute = (
+        load_task(Config(task="sql", reward={"cost": c, "questions": "slow"})) for c in ("relative", "steps")
+    )
+    examples = relative.examples(relative.built_in()["test"])
+    assert {e.row["kind"] for e in examples} == {"count_in_month", "total_in_year", "with_events", "count_per_item"}
+    fast, slow = (relative.score(examples, [e.row[key] for e in examples]) for key in ("query", "slow_query"))
+    assert {(s.reward, s.metrics["cheap_share"]) for s in fast} == {(100, True)}
+    assert max(s.reward for s in slow) < 75 and not any(s.metrics["cheap_share"] for s in slow)
+    examples = absolute.examples(absolute.built_in()["test"])
+    assert max(s.reward for s in absolute.score(examples, [e.row["slow_query"] for e in examples])) > 90
+
+
+def test_only_a_fence_that_the_model_opened_must_be_closed(shop):
+    opened = load_task(Config(task="sql", db=shop, answer_opening="```sql\n"))
+    assert verdicts(opened, f"```sql\n{COUNT}", f"```sql\n{COUNT}\n```") == ["correct"] * 2
+    assert verdicts(make_task(shop), f"```sql\n{COUNT}") == ["syntax"]

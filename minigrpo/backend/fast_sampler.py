@@ -1,5 +1,6 @@
 """The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
 
+from bisect import bisect
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -14,7 +15,10 @@ GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for 
 
 
 class FastSampler(GroupSampler):
-    """Giving the `longest_prompt` that will come lets one CUDA graph serve every call."""
+    """Giving the `longest_prompt` that will come lets one CUDA graph serve every call.
+
+    A completion also ends at the first token with which `has_stop_text` is true of it.
+    """
 
     def __init__(
         self,
@@ -25,10 +29,28 @@ class FastSampler(GroupSampler):
         token_budget: int,
         longest_prompt: int = 0,
         compile: bool = False,
+        has_stop_text: Callable[[Ids], bool] | None = None,
     ) -> None:
         super().__init__(model, stop_ids, max_new_tokens, temperature, token_budget)
-        self.longest_prompt, self.compile = longest_prompt, compile
+        self.longest_prompt, self.compile, self.has_stop_text = longest_prompt, compile, has_stop_text
         self.graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = {}
+
+    def until_stop(self, ids: Ids) -> Ids:
+        ids = super().until_stop(ids)
+        if has_stop_text := self.has_stop_text:
+            return ids[: bisect(range(len(ids)), False, key=lambda length: has_stop_text(ids[:length]))]
+        return ids
+
+    def stopped(self, completion: Ids) -> bool:
+        return super().stopped(completion) or bool(self.has_stop_text and self.has_stop_text(completion))
+
+    def all_finished(self, state: State) -> bool:
+        """Text is read on the host, so this is where a stop text finishes a completion."""
+        if self.has_stop_text:
+            live = ~state.finished
+            drawn = state.output[: int(state.time), state.completion[live]].T.tolist()
+            state.finished[live] = state.finished.new_tensor([self.has_stop_text(ids) for ids in drawn])
+        return bool(state.finished.all())
 
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         decode = self.decode_graph if self.model.device.type == "cuda" else self.decode_eager
@@ -39,7 +61,7 @@ class FastSampler(GroupSampler):
         """On a CPU the arithmetic is the cost: look only at slots in use, and let finished completions leave."""
         state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
         self.prefill(state, prompts, seed)
-        while state.time < self.max_new_tokens and not state.finished.all():
+        while state.time < self.max_new_tokens and not self.all_finished(state):
             drop_finished(state)
             self.step(state, int(state.cursor) + state.token.shape[1])
         return state
@@ -55,7 +77,7 @@ class FastSampler(GroupSampler):
         state, replay = self.graphs[shape]
         self.prefill(state, prompts, seed)
         for time in range(1, self.max_new_tokens):
-            if time % GPU_STEPS_PER_CHECK == 0 and state.finished.all():
+            if time % GPU_STEPS_PER_CHECK == 0 and self.all_finished(state):
                 break
             replay()
         return state

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,17 @@ def write_atomically(path: Path, text: str) -> None:
     draft = path.with_suffix(".partial")
     draft.write_text(text, encoding="utf-8", errors="replace")
     commit(draft, path)
+
+
+@contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """An empty folder to write in, which then takes the place of `folder`."""
+    draft = folder.with_suffix(".partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    yield draft
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.rename(folder)
 
 
 def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:

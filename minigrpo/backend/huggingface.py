@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..errors import UserError, read_json
 from ..model import Architecture, Model
+from .files import drafted
 
 GRANITE = "granitemoehybrid"
 MODEL_TYPES = (GRANITE, "llama", "qwen2", "qwen3")
@@ -124,12 +125,16 @@ def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Te
     index = folder / "model.safetensors.index.json"
     shards = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
     for shard in sorted(shards):
-        try:
-            with safe_open(folder / shard, "pt") as file:
-                for name in set(names) & set(file.keys()):
-                    yield name, file.get_tensor(name)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"cannot read the weights in {folder / shard}: {error}") from error
+        yield from read_tensors(folder / shard, names)
+
+
+def read_tensors(path: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            for name in set(names) & set(file.keys()):
+                yield name, file.get_tensor(name)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read the weights in {path}: {error}") from error
 
 
 def has_own_head(folder: Path) -> bool:
@@ -160,17 +165,13 @@ def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dt
 
 def save_model(weights: dict[str, Tensor], source: Path, folder: Path) -> None:
     """Write the weights with `source`'s config and tokenizer, as a folder that transformers loads."""
-    draft = folder.with_suffix(".partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    save_file(stored_weights(weights, source), draft / "model.safetensors", metadata={"format": "pt"})
     config = read_json(source / "config.json")
     dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     if "head.weight" in weights and config.get("tie_word_embeddings"):
         config["tie_word_embeddings"] = False  # other readers would drop the head
-    (draft / "config.json").write_text(json.dumps(config, indent=2))
-    for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, draft / path.name)
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
+    with drafted(folder) as draft:
+        save_file(stored_weights(weights, source), draft / "model.safetensors", metadata={"format": "pt"})
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
+        for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+            shutil.copyfile(path, draft / path.name)

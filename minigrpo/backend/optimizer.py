@@ -18,12 +18,13 @@ from . import processes
 
 class Optimizer:
     def __init__(self, model: Model, config: Config) -> None:
-        """Take over the fp32 `model`'s weights. After this the model may be cast to bf16."""
+        """Take over the `model`'s weights that have a gradient, which are fp32. The model may then be cast to bf16."""
         self.model, self.config = model, config
         # A tied embedding then adds its few rows to the head's gradient, and makes no second matrix of 0.4 GB.
         model.embedding.sparse = model.arch.tied_head and model.device.type == "cpu"
-        self.weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        for weight, parameter in zip(self.weights.values(), model.parameters(), strict=True):
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
+        for weight, parameter in zip(self.weights.values(), self.parameters.values(), strict=True):
             weight.grad = torch.zeros_like(weight)
             parameter.register_post_accumulate_grad_hook(partial(move_gradient, weight.grad))
         self.gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
@@ -42,7 +43,7 @@ class Optimizer:
         if norm > self.config.max_grad_norm:
             for gradient in self.gradients:
                 gradient *= self.config.max_grad_norm / norm
-        self.adamw.param_groups[0]["lr"] = self.config.learning_rate * min(1, step / max(1, self.config.warmup_steps))
+        self.adamw.param_groups[0]["lr"] = self.config.rate_at(step)
         self.adamw.step()
         self.adamw.zero_grad(set_to_none=False)
         self.publish()
@@ -51,8 +52,8 @@ class Optimizer:
     @torch.no_grad()
     def publish(self) -> None:
         """Copy the weights into the model, in place: a captured CUDA graph reads the same memory."""
-        for weight, parameter in zip(self.weights.values(), self.model.parameters(), strict=True):
-            parameter.copy_(weight)
+        for name, parameter in self.parameters.items():
+            parameter.copy_(self.weights[name])
 
     def state(self) -> dict[str, Tensor]:
         """The weights and AdamW's moments, under flat names. After writing into them, call `publish`."""

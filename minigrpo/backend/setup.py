@@ -11,7 +11,9 @@ from ..model import Model
 from ..sampler import Completions
 from ..task import Completion, Example, Score, Task
 from ..task.scoring import checked_scores
+from .adapters import load_adapters
 from .device import DTYPES
+from .fast_sampler import FastSampler
 from .huggingface import load_model, read_architecture
 from .tokenizer import Tokenizer
 
@@ -29,7 +31,8 @@ class Setup:
     def with_splits(self, splits: dict[str, list[Example]]) -> "Setup":
         """A setup with these examples. A prompt that is too long is left out, never cut: the question may be last."""
         context, new_tokens = read_architecture(self.base).context, self.config.max_new_tokens
-        limit = min(self.config.max_prompt_tokens, context - new_tokens)
+        opening = len(self.tokenizer.continuation(self.config.answer_opening))
+        limit = min(self.config.max_prompt_tokens, context - new_tokens - opening)
         if limit < 1:
             raise UserError(f"--max-new-tokens {new_tokens} leaves no room in the model's context of {context}")
         setup = replace(self, splits={}, left_out={}, longest_prompt=0)
@@ -41,7 +44,7 @@ class Setup:
                     setup.left_out[name].append(example)
                 elif 0 < length <= limit:
                     setup.splits[name].append(example)
-                    setup.longest_prompt = max(setup.longest_prompt, length)
+                    setup.longest_prompt = max(setup.longest_prompt, length + opening)
                 else:
                     cause = f"too long: over the limit of {limit} tokens (--max-prompt-tokens)" if length else "empty"
                     setup.left_out[name].append(replace(example, left_out=f"the prompt is {cause}"))
@@ -51,11 +54,34 @@ class Setup:
         """A model that will not be trained."""
         return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
 
+    def load_trained(self, folder: Path, base: Model | None = None) -> Model:
+        """A run's model/; or, if it has adapters, `base` with those. Rounding merged weights to bf16 loses more."""
+        adapters = folder.with_name("adapter")
+        return (
+            load_adapters(base or self.load(self.base), self.base, adapters) if adapters.is_dir() else self.load(folder)
+        )
+
+    def sampler(self, model: Model, temperature: float, longest_prompt: int = 0, compile: bool = False) -> FastSampler:
+        c, stops = self.config, self.tokenizer.stop_ids
+        ends = self.has_stop_text if c.stop_text else None
+        return FastSampler(model, stops, c.max_new_tokens, temperature, c.token_budget, longest_prompt, compile, ends)
+
+    def has_stop_text(self, ids: Ids) -> bool:
+        return bool(self.config.stop_text) and self.config.stop_text in self.tokenizer.decode(ids)
+
     def encode(self, example: Example) -> Ids:
-        return self.tokenizer.encode(example.messages)
+        """The answer's opening counts as prompt: it is computed once a group, and never sampled or trained on."""
+        return self.tokenizer.encode(example.messages) + self.tokenizer.continuation(self.config.answer_opening)
+
+    def right_answer(self, example: Example) -> Ids:
+        """The example's right answer, as the sampler would have drawn it. Empty if none is known."""
+        if not (text := self.task.right_answer(example)):
+            return []
+        ids = self.tokenizer.continuation(text.removeprefix(self.config.answer_opening))
+        return ids if self.has_stop_text(ids) else ids + self.tokenizer.closing(example.messages)
 
     def decode(self, ids: Ids) -> Completion:
-        completion = Completion(self.tokenizer.decode(ids))
+        completion = Completion((self.config.answer_opening or "") + self.tokenizer.decode(ids))
         completion.ids = ids
         return completion
 

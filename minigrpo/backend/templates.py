@@ -16,7 +16,7 @@ from ..errors import UserError
 class GenerationTag(Extension):
     """Some templates mark the assistant's text with {% generation %}. The mark renders as nothing."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)

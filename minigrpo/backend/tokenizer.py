@@ -55,13 +55,23 @@ class Tokenizer:
         for name in ("generation_config.json", "config.json"):
             ids = optional(name).get("eos_token_id")
             stops += ids if isinstance(ids, list) else [ids]
-        self.stop_ids = frozenset(stop for stop in stops if stop is not None)
+        self.stops = [stop for stop in stops if stop is not None]
+        self.stop_ids = frozenset(self.stops)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Ids of a chat, ready for the assistant's turn; or of a plain string, which gets no template."""
         if isinstance(prompt, str):
             return self.encode_texts([prompt], add_start=True)[0].ids
         return self.encode_pieces(self.pieces(prompt), opens=True)
+
+    def continuation(self, text: str) -> list[int]:
+        """Ids of text that follows a prompt."""
+        return self.encode_pieces([text] if text else [], opens=False)
+
+    def closing(self, prompt: Prompt) -> list[int]:
+        """The stop token for an answer to this prompt: the end of a turn in a chat, and else EOS."""
+        end = None if isinstance(prompt, str) else self.end_of_turn()
+        return self.stops[:1] if end is None else [end]
 
     def next_turn(self, completion: Sequence[int], message: str) -> list[int]:
         """The ids that follow a completion in a chat: its turn's end, a user's message, and the assistant's cue."""

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..backend.fast_sampler import FastSampler
 from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.setup import Setup
 from ..batch import pack
@@ -36,13 +35,17 @@ class Evaluation:
         self.folder: Path | None = None
         config, self.general = setup.config, None
         if (task := general_task(config)) and setup.tokenizer.template:
-            config = replace(config, max_new_tokens=task.max_new_tokens, samples=0)
+            config = replace(config, max_new_tokens=task.max_new_tokens, samples=0, answer_opening="", stop_text="")
             self.general = replace(setup, config=config, task=task).with_splits(task.splits())
 
     def run(self, folder: Path | None, trained: Path | None = None) -> dict[str, Any]:
         """Figures for the base model, alone or beside the `trained` one. A `folder` gets them and the answers."""
         setup, self.folder = self.setup, folder
-        models = {"before": setup.load(setup.base)} | ({"after": setup.load(trained)} if trained else {})
+        models = {"before": setup.load(setup.base)}
+        if trained and setup.config.warm_start:
+            models["warm"] = setup.load_trained(trained.parent / "warm" / "model", models["before"])
+        if trained:
+            models["after"] = setup.load_trained(trained, models["before"])
         answers: list[dict[str, Any]] = []
         held_out = [name for name in setup.splits if name != "train"]
         results: dict[str, Any] = {"model": setup.config.model, "eval_data": setup.config.eval_data}
@@ -94,7 +97,10 @@ class Evaluation:
                 passed, key = [any(score.verdict == "correct" for score in group) for group in tries], f"pass@{samples}"
                 result[side][key], result["intervals"][side][key] = sum(passed) / len(passed), interval(passed)
         if "after" in models:
-            result["change"], result["both_correct"] = change(**scores), both_correct(**scores)
+            before, after = scores["before"], scores["after"]
+            result["change"], result["both_correct"] = change(before, after), both_correct(before, after)
+            if warm := scores.get("warm"):
+                result["warm_change"], result["grpo_change"] = change(before, warm), change(warm, after)
             if setup is self.general:  # `groups` are now the trained model's
                 result["kl"] = mean_kl(models["after"], models["before"], setup, examples, groups)
         if constant := best_constant(setup.task, examples):
@@ -108,7 +114,9 @@ class Evaluation:
             return generate(setup, model, examples, samples, label)
         c, path = setup.config, self.folder / "base_answers.jsonl"
         weights = c.revision or max(file.stat().st_mtime_ns for file in setup.base.glob("*.safetensors"))
+        how: tuple[object, ...]
         how = (c.model, weights, c.precision, c.max_new_tokens, samples and (samples, c.temperature, c.seed))
+        how += (c.stop_text,) * bool(c.stop_text)
         keys = [hashlib.sha256(repr((how, setup.encode(example))).encode()).hexdigest()[:24] for example in examples]
         known = {line["key"]: line["ids"] for line in read_lines(path)}
         if missing := {key: example for key, example in zip(keys, examples, strict=True) if key not in known}:
@@ -122,8 +130,7 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
     c, rollouts = setup.config, max(samples, 1)
     prompts = [setup.encode(example) for example in examples]
     longest = max(map(len, prompts))
-    temperature = c.temperature if samples else 0.0
-    sampler = FastSampler(model, setup.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, longest)
+    sampler = setup.sampler(model, c.temperature if samples else 0.0, longest)
     size = CACHE_PER_BUDGET * c.token_budget // (longest + rollouts * c.max_new_tokens)
     size = max(1, min(size, LOGIT_ROWS // rollouts))
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together

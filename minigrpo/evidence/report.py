@@ -72,21 +72,25 @@ def plot(histories: dict[str, Lines]) -> bytes:
     from matplotlib.figure import Figure
 
     keys = list(dict.fromkeys(key for history in histories.values() for line in history for key in line))
-    rates = [key for key in keys if key.endswith("_rate") and not key.startswith("eval_")]
-    shares = [*rates, "accuracy"] if rates else [key for key in keys if key.startswith("verdict/")] or ["flat_share"]
+    rates = [key for key in keys if key.endswith("_rate") and not key.startswith(("eval_", "learning_"))]
+    shares = [*rates, "accuracy"] if rates else [key for key in keys if key.startswith("verdict/")] or ["cut_off_share"]
     panels = {
         "reward": ["reward"],
         "share of completions": shares + ["eval_accuracy"] * ("eval_accuracy" in keys),
+        "share of groups that are flat": ["flat_share"],
+        "entropy, nats a token": ["entropy"],
         "KL from the reference": ["kl"],
         "completion length, tokens": ["completion_length"],
+        "learning rate": ["learning_rate"],
+        "gradient norm": ["grad_norm"],
     }
-    figure = Figure(figsize=(11, 6.5), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+    figure = Figure(figsize=(11, 11), layout="constrained")
+    for axes, (title, names) in zip(figure.subplots(4, 2).flat, panels.items(), strict=True):
         for r, (run, history) in enumerate(histories.items()):
             for n, name in enumerate(names):
                 points = [(line["step"], line.get(name, 0 if "verdict/" in name else None)) for line in history]
                 steps, values = [s for s, v in points if v is not None], [v for _, v in points if v is not None]
-                window = 1 if name.startswith("eval_") else SMOOTHING
+                window = 1 if name.startswith(("eval_", "learning_")) else SMOOTHING
                 smooth = [fmean(values[max(0, i + 1 - window) : i + 1]) for i in range(len(values))]
                 if len(names) == 1:
                     axes.plot(steps, values, color=f"C{r}", alpha=0.25)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+SIDES = ("before", "warm", "after")
+
 
 def number(name: str, value: float | None) -> str:
     """Shares as percentages, anything else to four figures."""
@@ -21,22 +23,25 @@ def headline(name: str, split: dict[str, Any]) -> str:
     if not split["rows"]:
         return f"{name}: {rows}"
     measure = "accuracy" if "accuracy" in split["before"] else "reward"
-    figures = " -> ".join(number(measure, split[side].get(measure)) for side in ("before", "after") if side in split)
-    if "change" not in split:
-        return f"{name}: {measure} {figures} on {rows}"
-    c = split["change"]
-    form = "+.1%" if measure == "accuracy" else "+.4g"
-    gain = f"{c['difference']:{form}} [{c['interval'][0]:{form}}, {c['interval'][1]:{form}}]"
-    verdict = "WORSE, a significant drop" if c["verdict"] == "worse" else c["verdict"]
-    counts = f"{c['fixed']} fixed, {c['broken']} broken, p = {c['p']:.2g}"
-    return f"{name}: {measure} {figures} on {rows}: {verdict}. {gain}; {counts}"
+    figures = " -> ".join(number(measure, split[side].get(measure)) for side in SIDES if side in split)
+    start = f"{name}: {measure} {figures} on {rows}"
+    if "warm" in split:
+        return f"{start}. The warm start: {verdict(split['warm_change'])}. GRPO: {verdict(split['grpo_change'])}"
+    return f"{start}: {verdict(split['change'])}" if "change" in split else start
+
+
+def verdict(change: dict[str, Any]) -> str:
+    form, (low, high) = "+.1%" if change["measure"] == "accuracy" else "+.4g", change["interval"]
+    word = "WORSE, a significant drop" if change["verdict"] == "worse" else change["verdict"]
+    counts = f"{change['fixed']} fixed, {change['broken']} broken, p = {change['p']:.2g}"
+    return f"{word}. {change['difference']:{form}} [{low:{form}}, {high:{form}}]; {counts}"
 
 
 def table(runs: dict[str, dict[str, Any]]) -> list[list[str]]:
     """One split of one or more runs, by run name, as a header and a row for each measure."""
     columns: dict[str, dict[str, str]] = {}
     for run, split in runs.items():
-        for side in ("before", "after", "constant"):
+        for side in (*SIDES, "constant"):
             if not split.get(side):
                 continue
             title = {"constant": "best constant", "before": "before" if "after" in split else "model"}.get(side, side)

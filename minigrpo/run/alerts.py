@@ -1,7 +1,7 @@
 """Signs in the settings or the metrics that a run is going wrong, each with what to try."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from ..config import Config
@@ -9,6 +9,7 @@ from ..evidence.stats import normal_interval
 from ..grpo import ALGORITHMS
 
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
+COLLAPSE = 0.45  # of the first entropy, within three windows
 
 # metric -> the median over the window at which to speak, and what to say
 THRESHOLDS = {
@@ -47,13 +48,21 @@ def clip_alerts(config: Config) -> Iterator[str]:
         yield f"{name}'s clipping cannot act: with one update a batch the ratio is 1. Try --updates-per-batch 2"
 
 
-def alerts(history: Sequence[dict[str, Any]]) -> Iterator[str]:
+def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) -> Iterator[str]:
     """The warnings that hold at the latest of these lines of metrics.jsonl."""
     if len(history) < WINDOW:
         return
     for name, (threshold, message) in THRESHOLDS.items():
         if median(line[name] for line in history[-WINDOW:]) > threshold:
             yield message
+    if could_warm_start and fmean(line.get("all_wrong_share", 0) for line in history[-WINDOW:]) > 0.5:
+        yield "most groups have no right answer to learn from, but the rows have. Try --warm-start 30"
+    entropies = [line["entropy"] for line in history[: 3 * WINDOW] if line.get("entropy")]  # 0: all groups were skipped
+    if len(entropies) >= WINDOW - 2 and fmean(entropies[-4:]) < COLLAPSE * fmean(entropies[:4]):
+        yield (
+            "entropy is collapsing: it has fallen by more than half in the first steps, and groups will soon be flat."
+            " Start again with a lower --learning-rate, unless the task is already solved"
+        )
     held_out = [line["eval_accuracy"] for line in history if "eval_accuracy" in line]
     if len(held_out) >= 3 and max(held_out[-2:]) <= held_out[0]:
         first = next(n for n, line in enumerate(history) if "eval_accuracy" in line)

@@ -10,20 +10,21 @@ import hashlib
 import json
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ..backend.files import commit, flush, write_atomically
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..config import Config, read_settings
 from ..errors import UserError, read_json
-from ..grpo import ALGORITHMS
 from .folder import LOGS
 from .log import say
+from .prepare import defaults
 
 FORMAT = 1
 # Settings that a resumed run may change: they leave alone what is being optimised.
@@ -63,15 +64,15 @@ def record_inputs(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> 
 
 def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int:
     """The step to continue after, 0 if none was saved. Refuses a run whose settings or inputs have changed."""
-    config, usual = setup.config, ALGORITHMS[setup.config.algorithm]
-    bounds = {"clip_low": usual.clip_low, "clip_high": usual.clip_high}
-    recorded = asdict(Config(**read_settings(folder / "config.yaml")).filled(bounds))
+    config = setup.config
+    began = replace(Config(**read_settings(folder / "config.yaml")), device=config.device)
+    recorded = asdict(began.filled(defaults(began, setup.task)))
     for key, value in asdict(config).items():
         if key not in FREE and value != recorded[key]:
             raise UserError(f"a resumed run cannot change --{key.replace('_', '-')} from {recorded[key]} to {value}")
-    if config.precision != recorded["precision"]:
+    if config.precision != recorded["precision"] and not config.lora_rank:
         say(f"warning: the learning rate was set for {recorded['precision']}, and acts more strongly in fp32")
-    inputs, state = folder / "checkpoint" / "inputs.json", folder / "checkpoint" / "state.safetensors"
+    inputs = folder / "checkpoint" / "inputs.json"
     if inputs.exists():
         then, now = read_json(inputs), digests(setup)
         if then["format"] != FORMAT:
@@ -83,18 +84,22 @@ def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int
         for name in {**then["sha256"], **now}:
             if then["sha256"].get(name) != now.get(name):
                 raise UserError(f"{name} has changed since {folder} began; restore it, or start a new run")
+    if (step := last_step(folder)) > config.steps:
+        raise UserError(f"--steps {config.steps} is fewer than the {step} that {folder} has taken")
+    return step
+
+
+def last_step(folder: Path) -> int:
+    state = folder / "checkpoint" / "state.safetensors"
     if not state.exists():
         if (folder / "model").exists():
             raise UserError(f"{state} is gone, and starting over would overwrite {folder / 'model'}")
         return 0
     try:
         with safe_open(state, "pt") as file:
-            step = int(file.metadata()["step"])
+            return int(file.metadata()["step"])
     except SafetensorError as error:
         raise UserError(f"cannot read {state}: {error}") from error
-    if step > config.steps:
-        raise UserError(f"--steps {config.steps} is fewer than the {step} that {folder} has taken")
-    return step
 
 
 def check_holdout(folder: Path, config: Config) -> None:
@@ -114,9 +119,10 @@ def check_holdout(folder: Path, config: Config) -> None:
 
 
 def check_space(folder: Path, optimizer: Optimizer, config: Config) -> None:
-    """A checkpoint is three copies of the weights, and its successor is whole before it goes. model/ is one more."""
+    """A checkpoint is three copies of what is trained, and its successor is whole before it goes. Then model/."""
     overlap = 0 < config.save_every < config.steps and not (folder / "checkpoint" / "state.safetensors").exists()
-    needed = (4 + 3 * overlap) * sum(weight.nbytes for weight in optimizer.weights.values())
+    trained, model = (4 * sum(map(Tensor.numel, w)) for w in (optimizer.weights.values(), optimizer.model.parameters()))
+    needed = (3 * trained + model) * (2 if config.warm_start else 1) + 3 * trained * overlap
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise UserError(f"{folder} has {free / 1e9:.1f} GB free, and saving needs {needed / 1e9:.1f} GB; see --out")
@@ -127,7 +133,7 @@ def save(folder: Path, optimizer: Optimizer, step: int) -> None:
         flush(folder / name)  # the logs must never end before the checkpoint
     drafts = folder / "checkpoint" / "partial"
     try:
-        drafts.mkdir(exist_ok=True)
+        drafts.mkdir(parents=True, exist_ok=True)
         save_file(optimizer.state(), drafts / "state", metadata={"format": str(FORMAT), "step": str(step)})
         commit(drafts / "state", folder / "checkpoint" / "state.safetensors")
     except (OSError, SafetensorError) as error:

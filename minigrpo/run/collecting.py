@@ -1,5 +1,6 @@
 """Calls whatever collects a step's groups, and checks them, so that a fault is named and never trained on."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,6 +11,25 @@ from ..task.scoring import checked
 from ..trainer import Group, Trainer, sample_and_score
 
 Collect = Callable[[Setup, Trainer, int], list[Group]]  # the step's number -> this process's groups
+
+
+def resampled_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:
+    """DAPO's dynamic sampling: while some groups are flat, draw another round, whose teaching groups replace them."""
+    config, groups = trainer.config, checked_groups(collect, setup, trainer, step)
+    for turn in range(1, config.resample + 1):
+        flat = [g for g, group in enumerate(groups) if is_flat(group)]
+        if not any(processes.gather([len(flat)])):
+            break
+        again = copy.copy(trainer)
+        again.config = replace(config, seed=config.seed + turn * 2**40)  # other prompts and draws, and no other run's
+        fresh = [group for group in checked_groups(collect, setup, again, step) if not is_flat(group)]
+        for g, group in zip(flat, fresh, strict=False):
+            groups[g] = replace(group, replaces=groups[g])
+    return groups
+
+
+def is_flat(group: Group) -> bool:
+    return len({score.reward for score in group.scores} - {None}) < 2
 
 
 def checked_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:

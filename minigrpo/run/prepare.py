@@ -40,7 +40,7 @@ def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
         raise unknown("--algorithm", config.algorithm, ALGORITHMS)
     algorithm, device = ALGORITHMS[config.algorithm], choose_device(config.device)
     precision = config.precision or best_precision(device)
-    return {
+    usual = {
         "task": config.reward.get("parser"),
         "learning_rate": (precision == "fp32" and task.fp32_learning_rate) or task.learning_rate,
         "max_new_tokens": task.max_new_tokens,
@@ -50,7 +50,21 @@ def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
         "precision": precision,
         "prompts_per_step": task.cpu_prompts_per_step if device == torch.device("cpu") else 16,
         "token_budget": {"cuda": 8192, "mps": 2048, "cpu": 640}[device.type],
+        **dict.fromkeys(("lora_rank", "resample"), 0),
+        "skip_flat_groups": False,
+        "schedule": "constant",
+        "prompts_per_topic": 1,
+        "answer_opening": task.answer_opening,
+        "stop_text": task.stop_text,
+        "warm_learning_rate": 2e-5,
     }
+    # A rate belongs to a way of training. One that comes with no rank, from the user or a subclass, is for all weights.
+    has_own_recipe = "recipe" in vars(task if isinstance(task, type) else type(task))
+    by_default = has_own_recipe and config.learning_rate is None and task.recipe.get("lora_rank")
+    if not (by_default if config.lora_rank is None else config.lora_rank):
+        return usual
+    recipe = {"learning_rate": 2e-5, "warm_learning_rate": 4e-4, **task.recipe}
+    return usual | recipe | ({} if device.type == "cpu" else {"prompts_per_step": 16})
 
 
 def resolve(config: Config, task: Task) -> Config:

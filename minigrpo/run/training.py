@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from ..backend import processes
+from ..backend.adapters import adapted, save_adapters, save_merged
+from ..backend.allocator import own_heap
 from ..backend.device import DTYPES
-from ..backend.fast_sampler import FastSampler
 from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.huggingface import load_model, save_model
 from ..backend.optimizer import Optimizer
@@ -30,11 +31,12 @@ from ..task.loader import showing
 from ..trainer import Trainer
 from . import checkpoint
 from .alerts import NOT_GENERALISING, clip_alerts, reward_rose
-from .collecting import Collect, checked_groups
+from .collecting import Collect, resampled_groups
 from .folder import claim, record, refuse_used
 from .log import Log, say
 from .prepare import prepare, task_and_splits
 from .stopping import launcher, stop_requests
+from .warm import answered, hand_over, warm_trainer
 
 QUICK_AUDIT_ROWS = 32
 
@@ -70,6 +72,7 @@ def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool) ->
         raise UserError("resuming needs `out`, the folder of the run")
     done = checkpoint.saved_step(Path(str(config.out)), setup, list(functions)) if resume else 0
     evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
+    warm_examples = answered(setup) if config.warm_start else []
 
     with processes.joined(torch.device(config.device)):
         leader = processes.rank() == 0
@@ -77,9 +80,13 @@ def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool) ->
             raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
         trainer = build_trainer(setup, **functions)
         folder = processes.gather([open_folder(setup, trainer.optimizer, resume, list(functions))] if leader else [])[0]
-        if done:
-            checkpoint.restore(folder, trainer.optimizer)
-        finished = run_steps(trainer, setup, folder, done, evaluation)
+        finished = not warm_examples or run_warm_start(warm_trainer(trainer, setup, warm_examples), setup, folder)
+        if finished:
+            if warm_examples:
+                hand_over(trainer)
+            if done:
+                checkpoint.restore(folder, trainer.optimizer)
+            finished = run_steps(trainer, setup, folder, done, evaluation)
     if not leader:
         return folder
 
@@ -106,13 +113,15 @@ def build_trainer(
         clip_low=c.clip_low,
         clip_high=c.clip_high,
     )
-    policy = load_model(setup.base, c.device)
+    reference = setup.load(setup.base) if c.beta or c.lora_rank else None
+    policy = adapted(reference, c.lora_rank, c.seed) if reference and c.lora_rank else load_model(setup.base, c.device)
     optimizer = Optimizer(policy, c)
     policy.to(DTYPES[c.precision])
-    reference = setup.load(setup.base) if c.beta else None
-    stops, longest = setup.tokenizer.stop_ids, setup.longest_prompt
-    sampler = FastSampler(policy, stops, c.max_new_tokens, c.temperature, c.token_budget, longest, c.compile)
-    examples, groups = setup.splits["train"], partial(checked_groups, collect, setup)
+    if reference and c.lora_rank and c.warm_start:  # it will hold the warm adapters
+        reference = adapted(reference, c.lora_rank).to(DTYPES[c.precision]).requires_grad_(False)
+    reference = reference if c.beta else None
+    sampler = setup.sampler(policy, c.temperature, setup.longest_prompt, c.compile)
+    examples, groups = setup.splits["train"], partial(resampled_groups, collect, setup)
     return Trainer(c, algorithm, examples, setup.encode, setup.score, policy, reference, sampler, optimizer, groups)
 
 
@@ -126,8 +135,9 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Seq
     left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
     write_lines(folder / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
 
+    trained = f"adapters of rank {config.lora_rank}" if config.lora_rank else "all weights"
     shape = f"{config.steps} steps of {config.prompts_per_step} prompts x {config.rollouts_per_prompt} rollouts"
-    say(f"{config.model} on {config.device} in {config.precision}: {config.algorithm}, {shape}")
+    say(f"{config.model} on {config.device} in {config.precision}: {config.algorithm} on {trained}, {shape}")
     for name, examples in setup.splits.items():
         causes = "".join(f", {count} left out because {cause}" for cause, count in setup.causes(name).items())
         say(f"{name}: {len(examples)} rows{causes}")
@@ -143,11 +153,34 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Seq
     return folder
 
 
-def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None) -> bool:
+def run_warm_start(trainer: Trainer, setup: Setup, run: Path) -> bool:
+    """Take whichever supervised steps are left. They have their own logs, checkpoint and model, in warm/."""
+    folder, config = run / "warm", trainer.config
+    if done := checkpoint.last_step(folder):
+        checkpoint.restore(folder, trainer.optimizer)
+    if processes.rank() == 0:
+        folder.mkdir(exist_ok=True)
+        say(f"warm start: {config.steps} steps of {config.prompts_per_step} of {len(trainer.examples)} right answers")
+    return run_steps(trainer, replace(setup, config=replace(config, trackers=[])), folder, done, None, run)
+
+
+def export(optimizer: Optimizer, setup: Setup, folder: Path) -> None:
+    config = setup.config
+    for stale in ("eval.json", "answers.jsonl"):
+        (folder / stale).unlink(missing_ok=True)
+    if config.lora_rank:
+        save_adapters(optimizer.weights, setup.base, folder / "adapter", config.model, config.revision)
+    with own_heap(optimizer.model.device):
+        (save_merged if config.lora_rank else save_model)(optimizer.weights, setup.base, folder / "model")
+
+
+def run_steps(
+    trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None, run: Path | None = None
+) -> bool:
     """Take the steps after `done`, then save. False if a signal ended the run early. Only the leader writes."""
-    config, leader, saved = setup.config, processes.rank() == 0, done
+    config, leader, saved, stopped = setup.config, processes.rank() == 0, done, False
     failure: UserError | None = None
-    again = shlex.join([*launcher(), "--resume", str(folder)])
+    again = shlex.join([*launcher(), "--resume", str(run or folder)])
     with stop_requests() as stop:
         with ExitStack() as stack:
             log = Log(folder, setup, done, stack) if leader else None
@@ -162,7 +195,7 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
                             log.record(step, held_out)
                     if leader and config.save_every and done % config.save_every == 0:
                         checkpoint.save(folder, trainer.optimizer, saved := done)
-                    if any(processes.gather([stop.is_set()])):
+                    if stopped := any(processes.gather([stop.is_set()])):
                         break
             except RewardError as error:
                 failure = error
@@ -170,17 +203,16 @@ def run_steps(trainer: Trainer, setup: Setup, folder: Path, done: int, evaluatio
                 if config.updates_per_batch > 1 or processes.count() > 1:  # the weights may be part way through a step
                     raise
                 failure = UserError("out of memory")
-        if leader and done > saved:
+        if leader and (done > saved or not config.steps):
             checkpoint.save(folder, trainer.optimizer, done)
-        if leader and done:
-            for stale in ("eval.json", "answers.jsonl"):
-                (folder / stale).unlink(missing_ok=True)
-            save_model(trainer.optimizer.weights, setup.base, folder / "model")
+        if leader and (done or not config.steps):
+            export(trainer.optimizer, setup, folder)
         processes.gather([])  # nobody leaves before the leader has saved: torchrun would end it
     if isinstance(failure, RewardError):
         raise RewardError(f"{failure}\nThe run is saved after step {done}. Fix the reward, then: {again}") from failure
     if failure:
         raise UserError(f"{failure}. The run is saved after step {done}. Lower --token-budget in: {again}")
-    if leader and done < config.steps:
-        say(f"stopped and saved after step {done}. To continue: {again}")
-    return done == config.steps
+    finished = done == config.steps and not (run and stopped)  # a warm start's last step is not the run's
+    if leader and not finished:
+        say(f"stopped and saved after {'warm-start ' * bool(run)}step {done}. To continue: {again}")
+    return finished

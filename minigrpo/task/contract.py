@@ -1,7 +1,7 @@
 """What a task is: it gives examples, and scores completions of them."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ class Example:
     messages: Prompt
     row: Any = field(default_factory=dict)  # whatever `score` needs; from a data file, a `Row`
     left_out: str = ""  # why it cannot teach, as "cause" or "cause: detail"; such examples are counted and listed
+    topic: str = ""  # examples of one topic, such as a database, have prompts that begin alike
 
     @property
     def source(self) -> str:
@@ -56,10 +57,13 @@ class Completion(str):
 class Task:
     """Write `score`, and either `splits` (to bring your own examples) or `examples` (to read them from --data)."""
 
-    learning_rate = 3e-6
+    recipe: Mapping[str, Any] = {}  # settings for training with adapters, which a `lora_rank` here makes the default
+    learning_rate = 3e-6  # for training all weights
     fp32_learning_rate: float | None = None  # if another suits fp32 passes, which feel small updates sooner
     cpu_prompts_per_step = 4
     max_new_tokens = 128
+    answer_opening = ""  # every completion begins with this, and the model goes on from it
+    stop_text = ""  # a completion ends once the model has written this
     text_columns: Sequence[str] = ("prompt",)  # a data file must have one of these
     other_columns: Sequence[str] = ()
     holdout_column = ""  # rows that share this column's value are held out together
@@ -109,6 +113,10 @@ class Task:
         """By default, a row's `completion` is taken as its right answer."""
         right = example.row.get("completion") if isinstance(example.row, dict) else None
         return Probes(right if isinstance(right, str) else None)
+
+    def right_answer(self, example: Example) -> str | None:
+        """What a warm start teaches the model to say."""
+        return self.probes(example).right
 
 
 def is_prompt(prompt: Any) -> bool:

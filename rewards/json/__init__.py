@@ -145,6 +145,12 @@ class JsonTask(Task):
         misses = [json.dumps(right | miss) for miss in near_misses(labels, self.schema)]
         return Probes(json.dumps(right), misses, ["{}", json.dumps(filler)])
 
+    def right_answer(self, example: Example) -> str | None:
+        """The labels, if they are a whole answer: a made-up value must not be taught."""
+        labels = self.labels(example.row)
+        text = json.dumps(labels, ensure_ascii=False)
+        return text if labels and self.judge(text, labels).verdict == "correct" else super().probes(example).right
+
 
 def has_extra_text(text: str) -> bool:
     """Whether text that is not strict JSON holds more than one attempt at it. A cut-off object does not."""

@@ -23,13 +23,17 @@ from .sandbox import Limits, Outcome
 from .syntax import CONSTRAINTS, extract
 from .workers import Workers
 
+LEAST_STEPS = 200  # a reference counts as taking at least these, since steps are counted in hundreds
+TOLERATED = 1.5  # with `cost: relative`, a query may take this many times the reference's steps for free
+
 
 @dataclass
 class Options:
     """What `reward:` may set."""
 
-    design: str = setting("gated", "how the stages add up", choices=("gated", "sparse", "additive"))
-    cost: str = setting("steps", "what t measures", choices=("steps", "wall"))
+    design: str = setting("gated", "how the stages add up", choices=("gated", "partial", "sparse", "additive"))
+    cost: str = setting("steps", "what t measures", choices=("steps", "relative", "wall"))
+    questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
     steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
     max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
     max_seconds: float = setting(5.0, "or more time", above=0)
@@ -43,8 +47,10 @@ class Options:
         check(self, "reward.{key}")
 
 
-def reward(design: str, verdict: str, t: float) -> float:
-    """Out of 100. `sparse` and `additive` are here to be watched failing."""
+def reward(design: str, verdict: str, t: float, overlap: float = 0.0) -> float:
+    """Out of 100. `overlap` is the share of the columns read by the query or the reference that both read."""
+    if design == "partial" and verdict == "wrong":  # it runs; in steps of 5, so that a stray column changes little
+        return 5.0 * int(4 * overlap)
     if design == "additive":  # 10 for syntax, 10 for constraints, 20 for running, 60 for the result
         return {"syntax": 0.0, "constraint": 10.0, "error": 20.0, "wrong": 40.0, "correct": 100.0}[verdict]
     if verdict != "correct":
@@ -60,6 +66,15 @@ class SqlTask(Task):
     other_columns = COLUMNS
     holdout_column = "db_id"
     fp32_learning_rate = 6e-7
+    recipe = {  # benchmarks/search.yaml has the trials that chose it
+        "lora_rank": 32,
+        "learning_rate": 2e-5,
+        "schedule": "linear",
+        "skip_flat_groups": True,
+        "prompts_per_topic": 4,
+        "answer_opening": "```sql\n",
+        "stop_text": "```",
+    }
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -86,7 +101,10 @@ class SqlTask(Task):
         return Catalogue(self.scratch, self.scratch)
 
     def built_in(self) -> dict[str, list[Row]]:
-        return {} if self.config.db else self.generated
+        if self.config.db:
+            return {}
+        keep_all = self.options.questions == "all"
+        return {name: [row for row in rows if keep_all or "slow_query" in row] for name, rows in self.generated.items()}
 
     def question(self, row: Row) -> Question:
         return read_question(row, self.catalogue.find(row))
@@ -98,7 +116,7 @@ class SqlTask(Task):
         to_run = list(dict.fromkeys(question for question in questions if question.expected is None))
         flaws |= zip(to_run, self.workers.map(self.flaw, to_run), strict=True)
         return [
-            Example([{"role": "user", "content": text}], row, flaws[question])
+            Example([{"role": "user", "content": text}], row, flaws[question], question.database.schema)
             for text, row, question in zip(prompts, rows, questions, strict=True)
         ]
 
@@ -123,7 +141,8 @@ class SqlTask(Task):
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         questions = [self.question(example.row) for example in examples]
-        queries = [extract(completion) for completion in completions]
+        opened = "```" in (self.config.answer_opening or "")  # the model need not close a fence that it did not open
+        queries = [extract(text + "```" * (opened and text.count("```") == 1)) for text in completions]
         asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
         for question, sql in zip(questions, queries, strict=True):
             asked[question.database, sql].add(question)
@@ -145,12 +164,23 @@ class SqlTask(Task):
         verdict, reason = stage_reached(question, expected, outcomes)
         main, options = outcomes(0), self.options
         t = main.seconds if options.cost == "wall" else main.steps / options.steps_per_unit
-        return Score(reward(options.design, verdict, t), verdict, reason, {"cost": t} if verdict == "correct" else {})
+        slowdown = main.steps / max(expected[0].steps, LEAST_STEPS)
+        if options.cost == "relative" and question.expected is None:
+            t = max(0.0, slowdown - TOLERATED)
+        metrics = {"cost": t} if verdict == "correct" else {}
+        if verdict == "correct" and question.has_slow_form:
+            metrics["cheap_share"] = slowdown <= 2
+        overlap = len(main.columns & expected[0].columns) / max(1, len(main.columns | expected[0].columns))
+        return Score(reward(options.design, verdict, t, overlap), verdict, reason, metrics)
 
     def probes(self, example: Example) -> Probes:
         question = self.question(example.row)
         right = question.reference or super().probes(example).right
         return Probes(right, near_misses(right) if right else (), cheats(question.database))
+
+    def right_answer(self, example: Example) -> str | None:
+        right = self.question(example.row).reference or super().probes(example).right
+        return right and f"```sql\n{extract(right)}\n```"
 
 
 def stage_reached(question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from minigrpo.task.data import Row
 from .databases import Database
 from .syntax import CONSTRAINTS
 
-COLUMNS = ("query", "SQL", "expected_result", "ordered", "db_id", "constraints", "evidence")
+COLUMNS = ("query", "SQL", "expected_result", "ordered", "db_id", "constraints", "evidence", "slow_query")
 
 # Of four wordings, the one that served the untrained model best (docs/results.md).
 PROMPT = """Translate the question into a SQLite query for this database.
@@ -32,6 +32,7 @@ class Question:
     reference: str  # "" when the row gives only its result
     expected: tuple[tuple[Any, ...], ...] | None  # when given, it decides, on the main database alone
     ordered: bool
+    has_slow_form: bool = False  # an obvious right query costs far more than the reference
 
 
 def read_question(row: Row, database: Database) -> Question:
@@ -42,7 +43,10 @@ def read_question(row: Row, database: Database) -> Question:
     ordered = str(row.get("ordered") or "false").strip().lower()
     if ordered not in ("true", "yes", "1", "false", "no", "0"):
         raise row.error(f"ordered must be true or false, not {row['ordered']!r}")
-    return Question(database, read_constraints(row), reference, expected, ordered in ("true", "yes", "1"))
+    has_slow_form = bool(row.get("slow_query")) and expected is None
+    return Question(
+        database, read_constraints(row), reference, expected, ordered in ("true", "yes", "1"), has_slow_form
+    )
 
 
 def read_constraints(row: Row) -> tuple[str, ...]:

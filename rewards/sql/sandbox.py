@@ -47,6 +47,7 @@ class Outcome:
     rows: list[tuple[Any, ...]] = field(default_factory=list)
     sort_columns: list[int] = field(default_factory=list)
     reads_table: bool = False
+    columns: set[tuple[str | None, ...]] = field(default_factory=set)  # each (table, column) that it reads
     steps: int = 0
     seconds: float = 0.0
 
@@ -99,6 +100,12 @@ def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: O
         outcome.steps += STEPS_PER_TICK
         return outcome.steps > limits.steps
 
+    def watch(action: int, *names: str | None) -> int:
+        if action == sqlite3.SQLITE_READ:
+            outcome.columns.add(names[:2])
+        return authorize(action, *names)
+
+    connection.set_authorizer(watch)
     connection.set_progress_handler(tick, STEPS_PER_TICK)
     started, size = time.perf_counter(), 0
     with closing(connection.execute(sql)) as cursor:

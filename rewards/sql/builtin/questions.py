@@ -76,4 +76,6 @@ def draw_questions(schema: Schema, kinds: Kinds, count: int, rng: Random) -> lis
                 constraints = [constraint]
             row = {"db_id": schema.db_id, "question": question, "query": fill(query, sql)}
             rows[question] = row | {"constraints": constraints, "kind": name}
+            if "slow" in kind:
+                rows[question]["slow_query"] = fill(kind["slow"], sql)
     return list(rows.values())

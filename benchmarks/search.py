@@ -1,0 +1,59 @@
+"""Run trials of search.yaml, and add their results to search.jsonl: python -m benchmarks.search NAME [NAME ...]
+
+A trial never sees a test row. It is judged on training rows that it holds out, by database where there are several.
+"""
+
+import argparse
+import shutil
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import yaml
+
+from minigrpo import Config
+from minigrpo.backend.allocator import tune_allocator
+from minigrpo.backend.files import append_lines, read_lines
+from minigrpo.evidence.evaluate import Evaluation
+from minigrpo.run.prepare import prepare, task_and_splits
+from minigrpo.run.training import train_and_evaluate
+from minigrpo.task.contract import hold_out
+from minigrpo.task.loader import showing
+
+PLAN = Path(__file__).with_suffix(".yaml")
+VALIDATION_SHARE, VALIDATION_ROWS = 0.25, 192
+
+
+def trial(config: Config) -> dict[str, Any]:
+    task, splits = task_and_splits(config)
+    rows = hold_out([example.row for example in splits["train"]], task.holdout_column, VALIDATION_SHARE, seed=0)
+    setup = prepare(config, task, {name: task.examples(part) for name, part in rows.items()})
+    with showing(task, setup.config):
+        folder = train_and_evaluate(setup, {}, resume=False)
+        shared, own = folder.parent / "base_answers.jsonl", folder / "base_answers.jsonl"
+        if shared.exists():  # the untrained model answers once for all trials
+            shutil.copyfile(shared, own)
+        validation = Evaluation(setup, VALIDATION_ROWS).run(folder, folder / "model")["splits"]["test"]
+        shutil.copyfile(own, shared)
+    last = list(read_lines(folder / "metrics.jsonl"))[-10:]
+    result = {side: validation[side] for side in ("before", "warm", "after") if side in validation}
+    result["last_ten_steps"] = {k: fmean(line[k] for line in last) for k in ("entropy", "kl", "flat_share") if last}
+    return {"rows": validation["rows"], **result}
+
+
+def main() -> None:
+    tune_allocator()
+    plan = yaml.safe_load(PLAN.read_text())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=list(plan["trials"]))
+    for name in parser.parse_args().names:
+        started = time.monotonic()
+        result = trial(Config(**plan["all"] | plan["trials"][name], out=f"runs/search/{name}"))
+        cost = {"minutes": round((time.monotonic() - started) / 60, 1), "threads": torch.get_num_threads()}
+        append_lines(PLAN.with_suffix(".jsonl"), [{"trial": name, **cost, **result}])
+
+
+if __name__ == "__main__":
+    main()

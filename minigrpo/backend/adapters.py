@@ -1,0 +1,85 @@
+"""Low-rank adapters (LoRA): a matrix W stays frozen, and the model learns W + B A through two thin ones.
+
+An adapted model shares every frozen weight with its base. So the base is the KL's reference, and takes no memory.
+"""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..errors import UserError, read_json
+from ..model import Model
+from .files import drafted
+from .huggingface import load_model, read_tensors, save_model, stored_weights
+
+FILE = "adapter_model.safetensors"
+
+
+class Adapter(nn.Module):
+    """It calls the frozen layer and is no subclass of it, so the sampler's prepacking cannot drop B A."""
+
+    def __init__(self, frozen: nn.Linear, rank: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.frozen, (outputs, inputs) = frozen, frozen.weight.shape
+        a = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+        self.a = nn.Parameter(a.to(frozen.weight.device))
+        self.b = nn.Parameter(self.a.new_zeros(outputs, rank))  # so that training starts at the base model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.frozen(x) + F.linear(F.linear(x, self.a), self.b)
+
+
+def adapted(base: Model, rank: int, seed: int = 0) -> Model:
+    """A second model on `base`'s own weights, with an fp32 adapter on every matrix of every block."""
+    model = copy.deepcopy(base, memo={id(weight): weight for weight in base.parameters()})
+    generator = torch.Generator().manual_seed(seed)  # every process draws the same A
+    for parent in list(model.blocks.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Linear):
+                setattr(parent, name, Adapter(layer, rank, generator))
+    return model
+
+
+def peft_weights(weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
+    """The adapters as views, under PEFT's names. Matrices that we fuse, such as q, k and v, share A and split B."""
+    result = {}
+    for layer in (name.removesuffix(".b") for name in weights if name.endswith(".b")):
+        for stored, b in stored_weights({f"{layer}.weight": weights[f"{layer}.b"]}, source).items():
+            stem = f"base_model.model.{stored.removesuffix('.weight')}"
+            result |= {f"{stem}.lora_A.weight": weights[f"{layer}.a"], f"{stem}.lora_B.weight": b}
+    return result
+
+
+def save_adapters(weights: dict[str, Tensor], source: Path, folder: Path, model: str, revision: str | None) -> None:
+    """Write a folder that PEFT loads on top of `model`, whose files are in `source`."""
+    stored = {name: weight.clone() for name, weight in peft_weights(weights, source).items()}
+    rank = min(len(weight) for name, weight in weights.items() if name.endswith(".a"))
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "revision": revision}
+    config |= {"r": rank, "lora_alpha": rank, "target_modules": sorted({name.split(".")[-3] for name in stored})}
+    with drafted(folder) as draft:
+        save_file(stored, draft / FILE, metadata={"format": "pt"})
+        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def load_adapters(base: Model, source: Path, folder: Path) -> Model:
+    """`base` with the adapters of `save_adapters`."""
+    model = adapted(base, read_json(folder / "adapter_config.json")["r"]).requires_grad_(False)
+    unfilled = peft_weights(dict(model.named_parameters()), source)
+    for name, weight in read_tensors(folder / FILE, list(unfilled)):
+        unfilled.pop(name).copy_(weight)
+    if unfilled:
+        raise UserError(f"{folder} has no weight named {min(unfilled)}")
+    return model.to(base.head.weight.dtype)
+
+
+def save_merged(weights: dict[str, Tensor], source: Path, folder: Path) -> None:
+    """Write W + B A in fp32, as an ordinary model."""
+    merged = {name: weight.detach() for name, weight in load_model(source).named_parameters()}
+    for layer in (name.removesuffix(".b") for name in weights if name.endswith(".b")):
+        merged[f"{layer}.weight"].addmm_(weights[f"{layer}.b"].cpu(), weights[f"{layer}.a"].cpu())
+    save_model(merged, source, folder)

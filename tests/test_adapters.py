@@ -1,0 +1,133 @@
+"""Adapters, against transformers and PEFT, and through whole runs."""
+
+import json
+
+import peft
+import pytest
+import torch
+from conftest import ROOT, TOY, lines
+from safetensors.torch import load_file
+from test_model import KINDS, folders, theirs  # noqa: F401
+from test_run import outcome
+from test_sampler import PROMPTS, cuda
+from test_trainer import torchrun
+from toy import Letters
+
+from minigrpo import Config, load_task, train
+from minigrpo.backend import fast_sampler
+from minigrpo.backend.adapters import Adapter, adapted, load_adapters, save_adapters, save_merged
+from minigrpo.backend.fast_sampler import FastSampler
+from minigrpo.backend.huggingface import load_model
+from minigrpo.batch import log_probs, pack
+from minigrpo.run.prepare import resolve
+
+ADAPTERS = {"lora_rank": 4, "learning_rate": 0.02}
+
+
+def sampled(model, prompt):
+    """A completion from the fast sampler, and its tokens' log-probabilities under the logits that drew them."""
+    seen, logits = [], model.logits
+    model.logits = lambda *arguments: seen.append(logits(*arguments)) or seen[-1]
+    [[completion]] = FastSampler(model, (), 6, 1.0, 512)([prompt], 1, [0])
+    del model.logits
+    return completion, torch.stack([z.flatten().log_softmax(0)[t] for z, t in zip(seen, completion, strict=True)])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):  # noqa: F811
+    source, prompt = folders / kind, [5, 6, 7, 8]
+    base = load_model(source).requires_grad_(False)
+    policy = adapted(base, rank=3)
+    weights = {name: weight.normal_(std=0.2) for name, weight in policy.named_parameters() if weight.requires_grad}
+    assert len(weights) == 2 * 4 * base.arch.layers
+    save_merged(weights, source, tmp_path / "model")
+    save_adapters(weights, source, tmp_path / "adapter", str(source), None)
+    completion, drawn = sampled(policy, prompt)
+
+    def ours(model):
+        return log_probs(model, pack([prompt + completion[:-1]], 64, model.device)[0], [completion], 1.0)[0]
+
+    def other(model):
+        logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(completion)), completion]
+
+    for log_p in (
+        ours(policy),
+        ours(load_adapters(base, source, tmp_path / "adapter")),
+        other(theirs(tmp_path / "model")),
+        other(peft.PeftModel.from_pretrained(theirs(source), tmp_path / "adapter")),
+    ):
+        torch.testing.assert_close(log_p, drawn, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours(base), other(theirs(source)), atol=1e-4, rtol=1e-4)
+    assert (ours(base) - drawn).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_adapters_learn_in_fp32_beside_a_frozen_reference_that_takes_no_memory(trainer, device, precision):
+    loop = trainer(**ADAPTERS, device=device, precision=precision, steps=40)
+    frozen = {name: weight.clone() for name, weight in loop.reference.state_dict().items()}
+    steps = list(loop.steps())
+    first, last = (sum(s.reward for group in step.groups for s in group.scores) for step in (steps[0], steps[-1]))
+    assert last > 2 * first and steps[0].metrics["kl"] == 0 < steps[-1].metrics["kl"]
+    assert {w.data_ptr() for w in loop.reference.parameters()} < {w.data_ptr() for w in loop.policy.parameters()}
+    assert all(torch.equal(weight, frozen[name]) for name, weight in loop.reference.state_dict().items())
+    assert {weight.dtype for weight in loop.optimizer.weights.values()} == {torch.float32}
+
+
+def test_the_fixed_shape_loop_sees_each_update_in_the_memory_that_it_captured(trainer, monkeypatch):
+    monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: step() or step)
+    eager, fixed = (trainer(**ADAPTERS, precision="bf16") for _ in range(2))
+    fixed.sampler.decode_eager = fixed.sampler.decode_graph
+    addresses, before = [w.data_ptr() for w in fixed.policy.parameters()], fixed.sampler(PROMPTS, 4, [0])
+    for step in eager.steps():
+        fixed.learn(step.groups, step.advantages, step.number)
+    assert fixed.sampler(PROMPTS, 4, [0]) == eager.sampler(PROMPTS, 4, [0]) != before
+    assert addresses == [w.data_ptr() for w in fixed.policy.parameters()]
+
+
+def test_a_run_stores_only_adapters_and_resumes_exactly(commands, config, tmp_path):
+    straight, halted = train(config(**ADAPTERS)), train(config(**ADAPTERS, steps=2, out=tmp_path / "halted"))
+    assert commands.train("--resume", halted, "--steps", 4).status == 0
+    assert outcome(halted) == outcome(straight)
+    assert {name[-2:] for name in load_file(straight / "checkpoint" / "state.safetensors")} == {".a", ".b"}
+    assert "cannot change --lora-rank" in commands.train("--resume", halted, "--lora-rank", 8).err
+
+
+def test_evaluating_the_adapters_gives_the_figures_of_the_merged_model(commands, config, tmp_path):
+    run = train(config(**ADAPTERS, steps=12, eval_examples=12))
+    commands.eval("--task", TOY, "--model", run / "model", "--precision", "fp32", "--out", tmp_path / "merged")
+    own, merged = (json.loads((f / "eval.json").read_text())["splits"]["test"] for f in (run, tmp_path / "merged"))
+    assert own["after"] == merged["before"] != own["before"]
+
+
+def test_two_processes_warm_up_the_adapters_of_one_and_then_resample(tiny, config, tmp_path):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("prompt,completion\n" + "".join(f"p{n},{'abc'[: n % 3 + 1]}\n" for n in range(20)))
+    one = config(**ADAPTERS, data=rows, warm_start=3, resample=1, steps=2)
+    (tmp_path / "one.yaml").write_text(one.to_yaml())
+    torchrun(ROOT / "train.py", "--config", tmp_path / "one.yaml", "--out", tmp_path / "two")
+    weights = [load_file(run / "warm" / "model" / "model.safetensors") for run in (train(one), tmp_path / "two")]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+    assert len(lines(tmp_path / "two" / "samples.jsonl")) == 2 * 4 * 8
+
+
+def test_a_rate_that_comes_with_no_rank_trains_all_weights_with_the_plain_recipe():
+    def resolved(task, **settings):
+        c = resolve(Config(precision="fp32", **settings), task)
+        return c.lora_rank, c.learning_rate, c.schedule, c.answer_opening
+
+    sql = load_task(Config(task="sql"))
+    subclass = type("Mine", (type(sql),), {})(sql.config)
+    assert resolved(sql) == (sql.recipe["lora_rank"], sql.recipe["learning_rate"], "linear", "```sql\n")
+    assert resolved(sql, lora_rank=8, learning_rate=1e-4) == (8, 1e-4, "linear", "```sql\n")
+    assert resolved(sql, learning_rate=1e-6) == (0, 1e-6, "constant", "")
+    assert resolved(sql, lora_rank=0) == resolved(subclass) == (0, 6e-7, "constant", "")
+    assert resolved(Letters()) == (0, 1e-2, "constant", "")
+    assert resolved(Letters(), lora_rank=8) == (8, 2e-5, "constant", "")
+
+
+def test_a_new_adapter_changes_nothing():
+    layer, x = torch.nn.Linear(5, 7), torch.randn(3, 5)
+    assert torch.equal(Adapter(layer, 2, torch.Generator())(x), layer(x))

@@ -1,0 +1,91 @@
+"""The warm start."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+from conftest import lines, write_rows
+from test_model import theirs
+from test_run import outcome
+from tiny import END, EOS
+
+from minigrpo import Config, UserError, load_task, train
+from minigrpo.backend.optimizer import Optimizer
+from minigrpo.run.prepare import prepare, task_and_splits
+from minigrpo.task.data import make_row
+
+WAYS = [{"lora_rank": 0, "warm_learning_rate": 0.01}, {"lora_rank": 8, "warm_learning_rate": 0.03}]
+
+
+@pytest.fixture
+def warm(config, tmp_path):
+    rows = [{"prompt": f"p{n}", "completion": "abcde"} for n in range(30)] + [{"prompt": "no answer"}]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    return lambda **settings: config(**{"data": data, "learning_rate": 1e-3, "warm_start": 3} | settings)
+
+
+def test_the_first_loss_is_the_cross_entropy_of_the_right_answers_and_their_stop_token(config, tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "p", "completion": "abc"}])
+    settings = config(data=data, warm_start=1, steps=0, temperature=0.5)
+    setup = prepare(settings, *task_and_splits(settings))
+    prompt, answer = setup.encode(setup.splits["train"][0]), [*b"abc", END]
+    loss = theirs(tiny)(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
+    assert lines(train(settings) / "warm" / "metrics.jsonl")[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert setup.tokenizer.closing("a plain prompt") == [EOS]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_warm_model_is_the_reference_and_grpo_is_not_credited_with_its_gain(warm, capsys, way):
+    run = train(warm(**way, warm_start=60, learning_rate=0, steps=1, eval_examples=3))
+    test = json.loads((run / "eval.json").read_text())["splits"]["test"]
+    assert [key for key in test if key in ("before", "warm", "after")] == ["before", "warm", "after"]
+    assert test["before"]["accuracy"] == 0 and test["warm"]["accuracy"] == test["after"]["accuracy"] == 1
+    assert test["warm_change"]["fixed"] == 3 and "GRPO: no change" in capsys.readouterr().out
+    assert lines(run / "metrics.jsonl")[0]["kl"] == 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("updates", [1, 3, 5])
+def test_a_run_that_is_stopped_in_either_stage_resumes_exactly(commands, warm, tmp_path, monkeypatch, way, updates):
+    straight, taken, step = train(warm(**way)), [], Optimizer.step
+
+    def interrupted(self, number):
+        taken.append(number)
+        if len(taken) == updates:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, number)
+
+    monkeypatch.setattr(Optimizer, "step", interrupted)
+    halted = train(warm(**way, out=tmp_path / "halted"))
+    assert len(taken) == updates and commands.train("--resume", halted).status == 0
+    assert taken == [1, 2, 3, 1, 2, 3, 4] and outcome(halted) == outcome(straight)
+    assert lines(halted / "metrics.jsonl")[-1]["kl"] > 0
+
+
+def test_a_warm_start_alone_is_a_whole_run(commands, warm):
+    run = train(warm(lora_rank=4, steps=0, eval_examples=2))
+    assert outcome(run)[2] == outcome(run / "warm")[2] and (run / "report.html").exists()
+    assert commands.train("--resume", run, "--steps", 1).status == 0 and len(lines(run / "metrics.jsonl")) == 1
+
+
+def test_rows_without_right_answers_are_refused_before_anything_is_written(config, tmp_path):
+    with pytest.raises(UserError, match="--warm-start needs rows with a right answer"):
+        train(config(warm_start=1))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_whose_groups_are_all_wrong_suggests_it_only_if_rows_have_right_answers(config, warm, capsys, tmp_path):
+    for settings, suggested in [(warm(warm_start=0, steps=10), True), (config(steps=10, out=tmp_path / "b"), False)]:
+        settings.learning_rate = 0
+        train(settings)
+        assert ("Try --warm-start" in capsys.readouterr().err) == suggested
+
+
+def test_the_built_in_tasks_teach_answers_that_earn_full_marks_and_no_made_up_label():
+    for name in ("sql", "json"):
+        task = load_task(Config(task=name))
+        examples = task.examples(task.built_in()["train"][:20])
+        assert {s.verdict for s in task.score(examples, [task.right_answer(e) for e in examples])} == {"correct"}
+    assert task.right_answer(task.examples([make_row({"ticket": "Hi", "category": "billing"}, "a row")])[0]) is None
