@@ -28,6 +28,7 @@ class Workload:
     steps: int
     rollouts: int = 8
     beta: float = 0.04
+    lora_rank: int = 0
 
     def texts(self) -> list[str]:
         """Random letters, a token each. Unlike real prompts, they have no opening in common for minigrpo to share."""
@@ -66,6 +67,7 @@ def run_minigrpo(w: Workload) -> Timing:
         rollouts_per_prompt=w.rollouts,
         max_new_tokens=w.new_tokens,
         beta=w.beta,
+        lora_rank=w.lora_rank,
     )
     setup = prepare(config, RandomReward(), {"train": [Example(text) for text in w.texts()]})
     setup.tokenizer.stop_ids = frozenset()  # every completion runs to the limit
@@ -81,6 +83,7 @@ def run_minigrpo(w: Workload) -> Timing:
 
 def run_trl(w: Workload, micro_batch: int, vllm: bool) -> Timing:
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -125,7 +128,10 @@ def run_trl(w: Workload, micro_batch: int, vllm: bool) -> Timing:
             disable_tqdm=True,
         )
         rows = Dataset.from_list([{"prompt": text} for text in w.texts()])
-        trainer = Timed(str(w.model), reward, settings, rows, callbacks=[Stopwatch()])
+        adapters = (
+            LoraConfig(r=w.lora_rank, lora_alpha=w.lora_rank, target_modules="all-linear") if w.lora_rank else None
+        )
+        trainer = Timed(str(w.model), reward, settings, rows, callbacks=[Stopwatch()], peft_config=adapters)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     timing.peak_bytes = peak_bytes()

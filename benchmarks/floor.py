@@ -48,5 +48,5 @@ def floor_seconds(w: Workload) -> tuple[float, float]:
 
     prefill = w.prompts * w.prompt_tokens * body / rate
     decode_step = (body + head) * max(w.prompts * w.rollouts / rate, dtype.itemsize / bandwidth)
-    passes = 4  # the reference's, the policy's, and two for the backward pass
+    passes = 3 if w.lora_rank else 4  # the reference's, the policy's, and the gradients of activations and of weights
     return prefill + (w.new_tokens - 1) * decode_step, passes * pass_multiplications(w) / rate

@@ -1,6 +1,6 @@
 """Run trials of search.yaml, and add their results to search.jsonl: python -m benchmarks.search NAME [NAME ...]
 
-A trial never sees a test row. It is judged on training rows that it holds out, by database where there are several.
+A trial never sees a test row. It is judged on training rows that it holds out: whole databases, or topics of tickets.
 """
 
 import argparse
@@ -28,7 +28,8 @@ VALIDATION_SHARE, VALIDATION_ROWS = 0.25, 192
 
 def trial(config: Config) -> dict[str, Any]:
     task, splits = task_and_splits(config)
-    rows = hold_out([example.row for example in splits["train"]], task.holdout_column, VALIDATION_SHARE, seed=0)
+    column = task.holdout_column or "topic"
+    rows = hold_out([example.row for example in splits["train"]], column, VALIDATION_SHARE, seed=0)
     setup = prepare(config, task, {name: task.examples(part) for name, part in rows.items()})
     with showing(task, setup.config):
         folder = train_and_evaluate(setup, {}, resume=False)

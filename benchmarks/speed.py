@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -58,19 +59,21 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, help="groups of 8 in a step (default: 16 on a GPU, 4 on a CPU)")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument("--trl-batches", nargs="*", type=int, help="TRL's micro-batch sizes to try; none skips TRL")
+    parser.add_argument("--precision", choices=("bf16", "fp32"))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[32, 0], help="of the adapters; 0 trains all weights")
     flags = parser.parse_args()
 
     device = choose_device(flags.device)
-    precision, on_cpu = best_precision(device), device.type == "cpu"
+    precision, on_cpu = flags.precision or best_precision(device), device.type == "cpu"
     prompts = flags.prompts or (4 if on_cpu else 16)
     batches = flags.trl_batches if flags.trl_batches is not None else [2, 4, 8] if on_cpu else [16, 32, 64]
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} {device}"
     print(f"{hardware}, {torch.get_num_threads()} threads, {precision}, torch {version('torch')}, TRL {version('trl')}")
     with tempfile.TemporaryDirectory() as scratch:
         model = alone(write_random_model, Path(scratch)) if flags.model == "random" else locate(flags.model)
-        for name in flags.workloads:
-            workload = Workload(model, str(device), precision, prompts, *LENGTHS[name], steps=flags.steps + 1)
-            print(f"\n{name}: {prompts} x {workload.rollouts}, prompt and new tokens {LENGTHS[name]}")
+        for name, rank in product(flags.workloads, flags.ranks):
+            workload = Workload(model, str(device), precision, prompts, *LENGTHS[name], flags.steps + 1, lora_rank=rank)
+            print(f"\n{name}: {prompts} x {workload.rollouts}, prompt and new tokens {LENGTHS[name]}, rank {rank}")
             print(compare(workload, batches), flush=True)
 
 

@@ -38,7 +38,7 @@ def retry(setup: Setup, trainer: Trainer, group: Group, step: int, number: int) 
         trained[r] += [False] * len(feedback)
 
     # The model's second turn, which is scored alone. Its random numbers must not be those of another turn.
-    seed = (setup.config.seed, step, processes.rank(), number + 1)
+    seed = (trainer.config.seed, step, processes.rank(), number + 1)
     answers = trainer.sampler([group.prompt + completions[r] for r in failed], 1, seed)
     verdicts = trainer.score([group.example] * len(failed), answers)
     for r, [answer], [score] in zip(failed, answers, verdicts, strict=True):

@@ -62,10 +62,12 @@ def configure(flags: dict[str, Any], run: Path | None = None) -> Config:
         raise UserError(f"{run} is not a run folder: it has no config.yaml")
     settings = read_settings(run / "config.yaml") if run else {}
     settings |= read_settings(Path(flags["config"])) if "config" in flags else {}
-    # A record holds values that were filled in for its algorithm and its model, and that suit no other.
+    # A record holds values that suit only its algorithm, its model, or its choice of adapters or all weights.
     for key, dependants in {"algorithm": ("clip_low", "clip_high"), "model": ("revision",)}.items():
         if key in flags and settings.get(key, flags[key]) != flags[key]:
             settings = {name: value for name, value in settings.items() if name not in dependants}
+    if "lora_rank" in flags.keys() & settings and (flags["lora_rank"] == "0") != (settings["lora_rank"] == 0):
+        settings = {name: value for name, value in settings.items() if not name.endswith("learning_rate")}
     for f in fields(Config):
         if f.name in flags and get_origin(f.type) is dict:
             settings[f.name] = settings.get(f.name, {}) | mapping(f"--{f.name.replace('_', '-')}", flags[f.name])

@@ -94,7 +94,7 @@ class Config:
         """The learning rate: it rises over the warm-up, and then follows the schedule."""
         peak = max(1, self.warmup_steps)
         if step > peak and self.schedule == "linear":
-            return self.learning_rate * (self.steps + 1 - step) / (self.steps + 1 - peak)
+            return self.learning_rate * max(0, self.steps + 1 - step) / (self.steps + 1 - peak)
         return self.learning_rate * min(1, step / peak)
 
     def filled(self, defaults: Mapping[str, Any]) -> "Config":

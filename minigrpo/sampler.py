@@ -39,18 +39,21 @@ class State:
     finished: Tensor  # [groups, rollouts]
 
 
+@dataclass(eq=False)
 class GroupSampler:
     """Draws completions from softmax(logits / temperature), with no top-k, top-p or penalty. Temperature 0 is greedy.
 
     This is the plain version. Runs use backend/fast_sampler.py, which wraps `step` to suit each device.
     """
 
-    def __init__(
-        self, model: Model, stop_ids: Collection[int], max_new_tokens: int, temperature: float, token_budget: int
-    ) -> None:
-        self.model, self.stop_ids, self.max_new_tokens = model, stop_ids, max_new_tokens
-        self.temperature, self.token_budget = temperature, token_budget
-        self.stops = torch.tensor(list(stop_ids), dtype=torch.long, device=model.device)
+    model: Model
+    stop_ids: Collection[int]
+    max_new_tokens: int
+    temperature: float
+    token_budget: int
+
+    def __post_init__(self) -> None:
+        self.stops = torch.tensor(list(self.stop_ids), dtype=torch.long, device=self.model.device)
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> list[Completions]:

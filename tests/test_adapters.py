@@ -11,15 +11,17 @@ from test_model import KINDS, folders, theirs  # noqa: F401
 from test_run import outcome
 from test_sampler import PROMPTS, cuda
 from test_trainer import torchrun
+from tiny import write_model
 from toy import Letters
 
-from minigrpo import Config, load_task, train
+from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.adapters import Adapter, adapted, load_adapters, save_adapters, save_merged
 from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model
 from minigrpo.batch import log_probs, pack
-from minigrpo.run.prepare import resolve
+from minigrpo.config import read_settings
+from minigrpo.run.prepare import ranked, resolve
 
 ADAPTERS = {"lora_rank": 4, "learning_rate": 0.02}
 
@@ -115,7 +117,7 @@ def test_two_processes_warm_up_the_adapters_of_one_and_then_resample(tiny, confi
 
 def test_a_rate_that_comes_with_no_rank_trains_all_weights_with_the_plain_recipe():
     def resolved(task, **settings):
-        c = resolve(Config(precision="fp32", **settings), task)
+        c = resolve(ranked(Config(precision="fp32", **settings), task), task)
         return c.lora_rank, c.learning_rate, c.schedule, c.answer_opening
 
     sql = load_task(Config(task="sql"))
@@ -126,6 +128,32 @@ def test_a_rate_that_comes_with_no_rank_trains_all_weights_with_the_plain_recipe
     assert resolved(sql, lora_rank=0) == resolved(subclass) == (0, 6e-7, "constant", "")
     assert resolved(Letters()) == (0, 1e-2, "constant", "")
     assert resolved(Letters(), lora_rank=8) == (8, 2e-5, "constant", "")
+    assert resolve(Config(), sql).lora_rank == 0  # a program that builds its own trainer from `prepare`
+    assert resolve(Config(lora_rank=8, answer_opening=""), sql).stop_text == ""
+    with pytest.raises(UserError, match="recipe 'beta'"):
+        resolved(type("Mine", (Letters,), {"recipe": {"lora_rank": 8, "beta": 0}})())
+
+
+def test_a_records_rates_are_dropped_with_its_way_of_training(commands, config, tmp_path):
+    record = train(config(**ADAPTERS, steps=1)) / "config.yaml"
+    for rank, rate in [(2, 0.02), (0, Letters.learning_rate)]:
+        commands.train("--config", record, "--lora-rank", rank, "--out", tmp_path / str(rank))
+        assert read_settings(tmp_path / str(rank) / "config.yaml")["learning_rate"] == rate
+
+
+def test_a_run_of_all_weights_resumes_from_python_though_its_task_now_has_a_recipe(config):
+    run = train(config(steps=1), Letters())
+    record = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(record[: record.index("lora_rank")])  # as the release wrote it
+    train(config(steps=2), type("Later", (Letters,), {"recipe": {"lora_rank": 4}})(), resume=True)
+    assert len(lines(run / "metrics.jsonl")) == 2 and not (run / "adapter").exists()
+
+
+def test_adapters_are_never_put_on_another_base(commands, config, tmp_path):
+    run, other = train(config(**ADAPTERS, eval_examples=12)), write_model(tmp_path / "other", seed=1)
+    assert commands.eval(run, "--model", other, "--out", tmp_path / "again").status == 0
+    first, again = (lines(folder / "answers.jsonl") for folder in (run, tmp_path / "again"))
+    assert [line["after"] for line in first] == [line["after"] for line in again] and first != again
 
 
 def test_a_new_adapter_changes_nothing():

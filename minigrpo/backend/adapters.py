@@ -47,7 +47,7 @@ def adapted(base: Model, rank: int, seed: int = 0) -> Model:
 
 def peft_weights(weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
     """The adapters as views, under PEFT's names. Matrices that we fuse, such as q, k and v, share A and split B."""
-    result = {}
+    result: dict[str, Tensor] = {}
     for layer in (name.removesuffix(".b") for name in weights if name.endswith(".b")):
         for stored, b in stored_weights({f"{layer}.weight": weights[f"{layer}.b"]}, source).items():
             stem = f"base_model.model.{stored.removesuffix('.weight')}"
@@ -59,11 +59,17 @@ def save_adapters(weights: dict[str, Tensor], source: Path, folder: Path, model:
     """Write a folder that PEFT loads on top of `model`, whose files are in `source`."""
     stored = {name: weight.clone() for name, weight in peft_weights(weights, source).items()}
     rank = min(len(weight) for name, weight in weights.items() if name.endswith(".a"))
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "revision": revision}
-    config |= {"r": rank, "lora_alpha": rank, "target_modules": sorted({name.split(".")[-3] for name in stored})}
+    config = {"r": rank, "lora_alpha": rank, "target_modules": sorted({name.split(".")[-3] for name in stored})}
+    config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "revision": revision}
     with drafted(folder) as draft:
         save_file(stored, draft / FILE, metadata={"format": "pt"})
         (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def made_for(folder: Path) -> tuple[str, str | None]:
+    """The model and the revision that the adapters were trained on."""
+    config = read_json(folder / "adapter_config.json")
+    return config["base_model_name_or_path"], config["revision"]
 
 
 def load_adapters(base: Model, source: Path, folder: Path) -> Model:

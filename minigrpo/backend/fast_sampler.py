@@ -1,12 +1,12 @@
 """The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
 
 from bisect import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from ..batch import Ids
-from ..model import Model
 from ..sampler import GroupSampler, State
 from .allocator import own_heap
 from .device import cuda_graph, prepacked
@@ -14,26 +14,12 @@ from .device import cuda_graph, prepacked
 GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for it
 
 
+@dataclass(eq=False)
 class FastSampler(GroupSampler):
-    """Giving the `longest_prompt` that will come lets one CUDA graph serve every call.
-
-    A completion also ends at the first token with which `has_stop_text` is true of it.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        stop_ids: Collection[int],
-        max_new_tokens: int,
-        temperature: float,
-        token_budget: int,
-        longest_prompt: int = 0,
-        compile: bool = False,
-        has_stop_text: Callable[[Ids], bool] | None = None,
-    ) -> None:
-        super().__init__(model, stop_ids, max_new_tokens, temperature, token_budget)
-        self.longest_prompt, self.compile, self.has_stop_text = longest_prompt, compile, has_stop_text
-        self.graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = {}
+    longest_prompt: int = 0  # giving the longest that will come lets one CUDA graph serve every call
+    compile: bool = False
+    has_stop_text: Callable[[Ids], bool] | None = None  # a completion also ends as soon as this is true of it
+    graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = field(default_factory=dict, init=False)
 
     def until_stop(self, ids: Ids) -> Ids:
         ids = super().until_stop(ids)

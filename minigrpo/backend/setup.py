@@ -11,7 +11,7 @@ from ..model import Model
 from ..sampler import Completions
 from ..task import Completion, Example, Score, Task
 from ..task.scoring import checked_scores
-from .adapters import load_adapters
+from .adapters import load_adapters, made_for
 from .device import DTYPES
 from .fast_sampler import FastSampler
 from .huggingface import load_model, read_architecture
@@ -55,11 +55,11 @@ class Setup:
         return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
 
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
-        """A run's model/; or, if it has adapters, `base` with those. Rounding merged weights to bf16 loses more."""
+        """A run's model/; or `base` with the run's adapters, since rounding merged weights to bf16 loses more."""
         adapters = folder.with_name("adapter")
-        return (
-            load_adapters(base or self.load(self.base), self.base, adapters) if adapters.is_dir() else self.load(folder)
-        )
+        if adapters.is_dir() and made_for(adapters) == (self.config.model, self.config.revision):
+            return load_adapters(base or self.load(self.base), self.base, adapters)
+        return self.load(folder)
 
     def sampler(self, model: Model, temperature: float, longest_prompt: int = 0, compile: bool = False) -> FastSampler:
         c, stops = self.config, self.tokenizer.stop_ids

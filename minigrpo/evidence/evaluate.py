@@ -85,13 +85,8 @@ class Evaluation:
             scores[side] = [group[0] for group in setup.score(examples, groups)]
             result[side], result["intervals"][side] = describe(scores[side])
             result[side]["top_answer_share"] = top_answer_share(scores[side], texts)
-            for line, text, score in zip(lines, texts, scores[side], strict=True):
-                line[side] = {
-                    "completion": text,
-                    "reward": score.reward,
-                    "verdict": score.verdict,
-                    "reason": score.reason,
-                }
+            for line, text, s in zip(lines, texts, scores[side], strict=True):
+                line[side] = {"completion": text, "reward": s.reward, "verdict": s.verdict, "reason": s.reason}
             if samples and "accuracy" in result[side]:
                 tries = setup.score(examples, draw(setup, model, examples, samples, f"{name}, {side}, sampled"))
                 passed, key = [any(score.verdict == "correct" for score in group) for group in tries], f"pass@{samples}"

@@ -72,6 +72,8 @@ def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int
             raise UserError(f"a resumed run cannot change --{key.replace('_', '-')} from {recorded[key]} to {value}")
     if config.precision != recorded["precision"] and not config.lora_rank:
         say(f"warning: the learning rate was set for {recorded['precision']}, and acts more strongly in fp32")
+    if config.steps != recorded["steps"] and config.schedule == "linear":
+        say(f"warning: the learning rate now follows a line that ends at step {config.steps}, not {recorded['steps']}")
     inputs = folder / "checkpoint" / "inputs.json"
     if inputs.exists():
         then, now = read_json(inputs), digests(setup)
@@ -122,7 +124,8 @@ def check_space(folder: Path, optimizer: Optimizer, config: Config) -> None:
     """A checkpoint is three copies of what is trained, and its successor is whole before it goes. Then model/."""
     overlap = 0 < config.save_every < config.steps and not (folder / "checkpoint" / "state.safetensors").exists()
     trained, model = (4 * sum(map(Tensor.numel, w)) for w in (optimizer.weights.values(), optimizer.model.parameters()))
-    needed = (3 * trained + model) * (2 if config.warm_start else 1) + 3 * trained * overlap
+    stages = 2 if config.warm_start and not (folder / "warm").exists() else 1
+    needed = (3 * trained + model) * stages + 3 * trained * overlap
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise UserError(f"{folder} has {free / 1e9:.1f} GB free, and saving needs {needed / 1e9:.1f} GB; see --out")

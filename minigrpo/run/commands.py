@@ -64,7 +64,7 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
         raise UserError(f"--out {out} is the folder of another run")
     from ..evidence.evaluate import Evaluation
     from .checkpoint import check_holdout
-    from .prepare import prepare, task_and_splits
+    from .prepare import prepare, ranked, task_and_splits
 
     task, splits = task_and_splits(config)
     splits = {name: examples for name, examples in splits.items() if name != "train"}
@@ -72,7 +72,7 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
         raise UserError("there are no held-out rows; give --data")
     if run:
         check_holdout(run, config)
-    evaluation = Evaluation(prepare(config, task, splits), rows)
+    evaluation = Evaluation(prepare(ranked(config, task), task, splits), rows)
     if folder := out or run:
         folder.mkdir(parents=True, exist_ok=True)
     with showing(task, evaluation.setup.config):

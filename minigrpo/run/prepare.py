@@ -1,7 +1,7 @@
 """Turns a config into what training and evaluation both start from. Mistakes surface here, before any weight loads."""
 
 import os
-from functools import partial
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,8 @@ from ..task.loader import showing
 
 def task_and_splits(config: Config, task: Task | None = None) -> tuple[Task, dict[str, list[Example]]]:
     """Load the task, unless it is given, and read its rows. It sees the same settings as it will on a resume."""
-    task = task or load_task(config, partial(defaults, config))
-    with showing(task, resolve(config, task)):
+    task = task or load_task(config, lambda kind: defaults(ranked(config, kind), kind))
+    with showing(task, resolve(ranked(config, task), task)):
         return task, task.splits()
 
 
@@ -58,13 +58,21 @@ def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
         "stop_text": task.stop_text,
         "warm_learning_rate": 2e-5,
     }
-    # A rate belongs to a way of training. One that comes with no rank, from the user or a subclass, is for all weights.
-    has_own_recipe = "recipe" in vars(task if isinstance(task, type) else type(task))
-    by_default = has_own_recipe and config.learning_rate is None and task.recipe.get("lora_rank")
-    if not (by_default if config.lora_rank is None else config.lora_rank):
+    if not config.lora_rank:
         return usual
     recipe = {"learning_rate": 2e-5, "warm_learning_rate": 4e-4, **task.recipe}
+    for key in recipe.keys() - (open_settings := [f.name for f in fields(Config) if f.default is None]):
+        raise unknown("setting for a task's recipe", key, open_settings)
+    if config.answer_opening is not None:  # the recipe's stop text closes the recipe's opening
+        recipe.pop("stop_text", None)
     return usual | recipe | ({} if device.type == "cpu" else {"prompts_per_step": 16})
+
+
+def ranked(config: Config, task: Task | type[Task]) -> Config:
+    """The config with its rank filled in. A rate that comes with no rank is for all weights, and so is a subclass."""
+    named = vars(task if isinstance(task, type) else type(task)).get("recipe", {})
+    own_rate = config.learning_rate is not None or (isinstance(task, Task) and "learning_rate" in vars(task))
+    return config.filled({"lora_rank": 0 if own_rate else named.get("lora_rank", 0)})
 
 
 def resolve(config: Config, task: Task) -> Config:

@@ -19,7 +19,7 @@ from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.huggingface import load_model, save_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
-from ..config import Config
+from ..config import Config, read_settings
 from ..errors import RewardError, UserError
 from ..evidence.audit import audit
 from ..evidence.evaluate import Evaluation
@@ -34,7 +34,7 @@ from .alerts import NOT_GENERALISING, clip_alerts, reward_rose
 from .collecting import Collect, resampled_groups
 from .folder import claim, record, refuse_used
 from .log import Log, say
-from .prepare import prepare, task_and_splits
+from .prepare import prepare, ranked, task_and_splits
 from .stopping import launcher, stop_requests
 from .warm import answered, hand_over, warm_trainer
 
@@ -57,7 +57,11 @@ def train(
     """
     if config.out and not resume:
         refuse_used(Path(config.out))
-    setup = prepare(config, *task_and_splits(config, task))
+    elif config.out:  # a run keeps the recipe that it began with
+        began = {"lora_rank": 0} | read_settings(Path(config.out, "config.yaml"))
+        config = config.filled({key: value for key, value in began.items() if key not in checkpoint.FREE})
+    task, splits = task_and_splits(config, task)
+    setup = prepare(ranked(config, task), task, splits)
     given = {"advantages": advantages, "loss": loss, "collect": collect}
     with showing(setup.task, setup.config):
         return train_and_evaluate(setup, {name: function for name, function in given.items() if function}, resume)
@@ -106,13 +110,8 @@ def build_trainer(
     setup: Setup, advantages: Advantages | None = None, loss: PolicyLoss | None = None, collect: Collect | None = None
 ) -> Trainer:
     c, usual = setup.config, ALGORITHMS[setup.config.algorithm]
-    algorithm = replace(
-        usual,
-        advantages=advantages or usual.advantages,
-        policy_loss=loss or usual.policy_loss,
-        clip_low=c.clip_low,
-        clip_high=c.clip_high,
-    )
+    algorithm = replace(usual, advantages=advantages or usual.advantages, policy_loss=loss or usual.policy_loss)
+    algorithm = replace(algorithm, clip_low=c.clip_low, clip_high=c.clip_high)
     reference = setup.load(setup.base) if c.beta or c.lora_rank else None
     policy = adapted(reference, c.lora_rank, c.seed) if reference and c.lora_rank else load_model(setup.base, c.device)
     optimizer = Optimizer(policy, c)
@@ -178,7 +177,7 @@ def run_steps(
     trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None, run: Path | None = None
 ) -> bool:
     """Take the steps after `done`, then save. False if a signal ended the run early. Only the leader writes."""
-    config, leader, saved, stopped = setup.config, processes.rank() == 0, done, False
+    config, leader, saved = setup.config, processes.rank() == 0, done
     failure: UserError | None = None
     again = shlex.join([*launcher(), "--resume", str(run or folder)])
     with stop_requests() as stop:
@@ -195,7 +194,7 @@ def run_steps(
                             log.record(step, held_out)
                     if leader and config.save_every and done % config.save_every == 0:
                         checkpoint.save(folder, trainer.optimizer, saved := done)
-                    if stopped := any(processes.gather([stop.is_set()])):
+                    if any(processes.gather([stop.is_set()])):
                         break
             except RewardError as error:
                 failure = error
@@ -207,7 +206,8 @@ def run_steps(
             checkpoint.save(folder, trainer.optimizer, done)
         if leader and (done or not config.steps):
             export(trainer.optimizer, setup, folder)
-        processes.gather([])  # nobody leaves before the leader has saved: torchrun would end it
+        # Nobody leaves before the leader has saved: torchrun would end it.
+        stopped = any(processes.gather([stop.is_set()]))
     if isinstance(failure, RewardError):
         raise RewardError(f"{failure}\nThe run is saved after step {done}. Fix the reward, then: {again}") from failure
     if failure:

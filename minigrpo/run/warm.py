@@ -43,15 +43,8 @@ def warm_trainer(trainer: Trainer, setup: Setup, examples: list[Example]) -> Tra
     c, optimizer = trainer.config, copy.copy(trainer.optimizer)
     c = replace(c, steps=c.warm_start, prompts_per_step=c.warm_prompts_per_step, learning_rate=c.warm_learning_rate)
     optimizer.config = c = replace(c, schedule="linear", beta=0, temperature=1, updates_per_batch=1)
-    return replace(
-        trainer,
-        config=c,
-        algorithm=SUPERVISED,
-        examples=examples,
-        reference=None,
-        optimizer=optimizer,
-        collect=right_answers,
-    )
+    trainer = replace(trainer, config=c, optimizer=optimizer, reference=None)
+    return replace(trainer, algorithm=SUPERVISED, examples=examples, collect=right_answers)
 
 
 def hand_over(trainer: Trainer) -> None:

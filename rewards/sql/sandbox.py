@@ -47,7 +47,7 @@ class Outcome:
     rows: list[tuple[Any, ...]] = field(default_factory=list)
     sort_columns: list[int] = field(default_factory=list)
     reads_table: bool = False
-    columns: set[tuple[str | None, ...]] = field(default_factory=set)  # each (table, column) that it reads
+    columns: set[str] = field(default_factory=set)  # each table.column that it reads
     steps: int = 0
     seconds: float = 0.0
 
@@ -102,7 +102,7 @@ def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: O
 
     def watch(action: int, *names: str | None) -> int:
         if action == sqlite3.SQLITE_READ:
-            outcome.columns.add(names[:2])
+            outcome.columns.add(f"{names[0]}.{names[1]}".lower())
         return authorize(action, *names)
 
     connection.set_authorizer(watch)

@@ -32,10 +32,7 @@ class Workers:
         self.limits = limits
         self.threads = ThreadPoolExecutor(count or min(8, os.cpu_count() or 1))
         self.processes: dict[int, Any] = {}  # by thread
-        self.deadlines: dict[Any, float] = {}  # by process, while it works
-        closed = threading.Event()
-        threading.Thread(target=watch, args=(self.deadlines, closed), daemon=True).start()
-        weakref.finalize(self, close, self.processes, closed)
+        weakref.finalize(self, close, self.processes)
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
         return list(self.threads.map(function, items))
@@ -45,7 +42,8 @@ class Workers:
         if thread not in self.processes or self.processes[thread].poll() is not None:
             self.processes[thread] = start()
         process = self.processes[thread]
-        self.deadlines[process] = deadline = time.monotonic() + self.limits.seconds
+        deadline, timer = time.monotonic() + self.limits.seconds, threading.Timer(self.limits.seconds, process.kill)
+        timer.start()
         try:
             pickle.dump((path, sql, self.limits), process.stdin)
             process.stdin.flush()
@@ -55,7 +53,7 @@ class Workers:
             late = time.monotonic() > deadline
             return Outcome(error=f"took more than {self.limits.seconds:g} s" if late else "it crashed SQLite")
         finally:
-            del self.deadlines[process]
+            timer.cancel()
 
 
 def start() -> Any:
@@ -67,20 +65,12 @@ def start() -> Any:
     return process
 
 
-def watch(deadlines: dict[Any, float], closed: threading.Event) -> None:
-    while not closed.wait(0.05):
-        for process, deadline in deadlines.copy().items():
-            if time.monotonic() > deadline:
-                process.kill()
-
-
 def stop(process: Any) -> None:
     process.kill()
     with suppress(OSError), process:  # closes its pipes and waits for it
         pass
 
 
-def close(processes: dict[int, Any], closed: threading.Event) -> None:
-    closed.set()
+def close(processes: dict[int, Any]) -> None:
     for process in list(processes.values()):
         stop(process)

@@ -17,8 +17,7 @@ Kinds = dict[str, dict[str, dict[str, Any]]]  # level -> kind -> templates
 
 
 def load_kinds() -> Kinds:
-    kinds: Kinds = yaml.safe_load(Path(__file__).with_name("questions.yaml").read_text(encoding="utf-8"))
-    return kinds
+    return yaml.safe_load(Path(__file__).with_name("questions.yaml").read_text(encoding="utf-8"))
 
 
 def draw_slots(schema: Schema, rng: Random) -> tuple[dict[str, Any], dict[str, Any]]:
