@@ -25,3 +25,15 @@ trials:
     learning_rate: 6e-5
     schedule: linear
     skip_flat_groups: true
+  tickets-temperature-1.8: {<<: *tickets, temperature: 1.8}
+  tickets-warm: {<<: *tickets, warm_start: 60, steps: 0}
+
+  # In a folder spider/, as docs/results.md describes.
+  spider: &spider
+    <<: *sql
+    data: spider/train_spider.json
+    db: spider/database
+    max_prompt_tokens: 400
+    learning_rate: 4e-5
+    reward: {design: partial, cost: relative}
+  spider-warm: {<<: *spider, warm_start: 80, warm_learning_rate: 2e-4, steps: 0}
