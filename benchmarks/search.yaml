@@ -15,6 +15,7 @@ trials:
   sql-2-prompts-rank-8: {<<: *sql, prompts_per_step: 2, lora_rank: 8, learning_rate: 6e-5}
 
   efficiency: &efficiency {<<: *sql, steps: 30, learning_rate: 4e-5, reward: {questions: slow, cost: relative}}
+  efficiency-control: {<<: *efficiency, reward: {questions: slow, steps_per_unit: 1000000000}}  # t is 0 for all
 
   tickets: &tickets
     task: json

@@ -19,7 +19,9 @@ def labeller(run: Path) -> Callable[[str], str | None]:
     """A function from a ticket to valid JSON, or to None when every try fails."""
     settings = read_settings(run / "config.yaml")
     settings.update(device=None, precision=None)  # this machine's best, not the run's
-    config = Config(**settings | ({} if settings.get("lora_rank") else {"model": run / "model"}))
+    if not settings.get("lora_rank"):  # only adapters need the base model
+        settings["model"] = run / "model"
+    config = Config(**settings)
     setup = prepare(config, load_task(config), {})
     model = setup.load_trained(run / "model")
 

@@ -68,7 +68,7 @@ class SqlTask(Task):
     fp32_learning_rate = 6e-7
     recipe = {  # benchmarks/search.yaml has the trials that chose it
         "lora_rank": 32,
-        "learning_rate": 2e-5,
+        "learning_rate": 4e-5,
         "schedule": "linear",
         "skip_flat_groups": True,
         "prompts_per_topic": 4,
