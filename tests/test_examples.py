@@ -44,7 +44,9 @@ def test_serving_retries_until_an_answer_is_valid_and_else_gives_none(config, mo
     assert label("Help.") is None
     valid = json.dumps({"action": "reply", "category": "billing", "priority": 2})
     answers = iter(["Sure!", valid.replace("2", "9"), valid])
-    monkeypatch.setattr("minigrpo.backend.fast_sampler.FastSampler.__call__", lambda *_: [[list(next(answers).encode())]])
+    monkeypatch.setattr(
+        "minigrpo.backend.fast_sampler.FastSampler.__call__", lambda *_: [[list(next(answers).encode())]]
+    )
     assert label("Help.") == valid
 
 
