@@ -43,7 +43,7 @@ class Tokens:
 
     policy: Tensor  # under the model being trained: the only one of the three with a gradient
     old: Tensor  # under the model that drew the completions
-    reference: Tensor  # under the model that the run began with
+    reference: Tensor  # under the model that GRPO began with
     mask: Tensor  # true for the tokens that are trained on: not padding, and not what a tool wrote
     advantages: Tensor  # [completions, 1]
     compute_entropy: Callable[[], Tensor] | None = None

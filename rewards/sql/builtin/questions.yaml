@@ -1,7 +1,7 @@
 # Kinds of question, by level.
 #   query        the reference
 #   constrained  references with the same result that obey a constraint
-#   slow         an obvious query with the same result that costs far more; only the tests read it
+#   slow         an obvious query with the same result that costs far more; it becomes the row's slow_query
 #   wordings     the last is asked only on test schemas, and the others only on training schemas
 #
 # Placeholders use the roles of schemas.yaml. `x` is the actor or the item, drawn for each question.
