@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NoReturn, get_origin
 
 from .backend.allocator import tune_allocator
 from .config import Config, parse_yaml, read_settings
-from .errors import UserError, unknown
+from .errors import UserError, say, unknown
 from .run.commands import audit_reward, compare_runs, evaluate, rescore
 
 
@@ -91,7 +90,7 @@ def command(function: Callable[..., int]) -> Callable[..., int]:
             message = "out of memory. Lower --token-budget; if that is not enough, --prompts-per-step"
         except KeyboardInterrupt:
             return 130
-        print(f"error: {message}", file=sys.stderr)
+        say(f"error: {message}")
         return 2
 
     return guarded

@@ -31,7 +31,7 @@ class Config:
     model: str = setting("ibm-granite/granite-4.0-350m", "a Hugging Face folder or hub name")
     revision: str | None = setting(None, "a commit or branch on the hub (default: main; the default model is pinned)")
     template_arguments: dict[str, Any] = setting({}, "for the chat template, as KEY=VALUE: enable_thinking=false")
-    data: str | None = setting(None, "training rows as JSONL, JSON or CSV (default: the task's own)")
+    data: str | None = setting(None, "training rows as JSONL, JSON, CSV or Parquet (default: the task's own)")
     eval_data: str | None = setting(None, "held-out rows (default: a share of --data)")
     db: str | None = setting(None, "a SQLite file, a .sql script, or a Spider- or BIRD-style folder")
     holdout: float = setting(0.1, "the share of --data held out when there is no --eval-data", least=0, most=0.9)

@@ -1,10 +1,14 @@
-"""The errors that end a command with one message and no traceback, and reading a file so that it raises one."""
+"""What a user is told: messages, the errors that end a command with one, and reading a file so that it raises one."""
 
 import difflib
 import json
+import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 
 class UserError(Exception):
@@ -13,6 +17,15 @@ class UserError(Exception):
 
 class RewardError(UserError):
     """A reward failed. The weights are as the last step left them, so the run can be saved."""
+
+
+def printable(text: object) -> str:
+    """The text with its control characters spelt out, so that a model's or a file's text cannot steer a terminal."""
+    return re.sub(r"[\0-\10\13-\37\177-\237\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(message: str) -> None:
+    tqdm.write(printable(message), file=sys.stderr)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UserError:

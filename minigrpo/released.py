@@ -33,6 +33,8 @@ MOVED = {
     "processes": ["backend.processes"],
     "report": ["evidence.report"],
     "resume": ["run.checkpoint"],
+    "rewards.json.labels": ["rewards.json.labels", "rewards.json.probes"],
+    "rewards.json.protocol": ["rewards.json.protocol", "rewards.json.schemas"],
     "run": ["run", "run.training"],
     "sampler": ["sampler", "backend.fast_sampler"],
     "scoring": ["task.scoring"],
@@ -55,8 +57,8 @@ class Finder:
     """Python asks this about every import, before it looks for a file."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        package, _, module = name.partition(".")
-        if package != "minigrpo" or module not in (*MOVED, "rewards"):
+        module = name.removeprefix("minigrpo.")
+        if module not in (*MOVED, "rewards") or not name.startswith(("minigrpo.", "rewards.")):
             return None
         spec = PathFinder.find_spec(name, path)
         if module == "rewards":  # a wheel installs the tasks inside the package; a checkout has them beside it
@@ -70,7 +72,8 @@ class Loader(SourceFileLoader):
     """Loads the module that a released one now is, and has it look elsewhere for the names that left."""
 
     def exec_module(self, module: ModuleType) -> None:
-        home, *others = (f"minigrpo.{name}" for name in MOVED[self.name.removeprefix("minigrpo.")])
+        package = "minigrpo." * self.name.startswith("minigrpo.")  # a checkout's tasks also import without it
+        home, *others = (package + name for name in MOVED[self.name.removeprefix(package)])
 
         def elsewhere(name: str) -> Any:
             if name == "__all__" or not name.startswith("_"):  # Python probes for the others, and must load nothing

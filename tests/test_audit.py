@@ -41,3 +41,10 @@ def test_training_audits_first_and_warns(commands, shop_flags, tiny, tmp_path):
     small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 1, "--eval-examples", 0, "--out", tmp_path / "run"]
     result = commands.train(*shop_flags, *small, "--reward", "design=additive")
     assert result.status == 0 and "warning: the audit FAILED" in result.err
+
+
+def test_printed_answers_carry_no_escape_codes(commands, tmp_path):
+    (tmp_path / "reward.py").write_text("def length(completions):\n    return [len(c) for c in completions]")
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?", "completion": "\x1b[2J\x9b"}] * 2)
+    out = commands.eval("--data", data, "--reward", f"{tmp_path}/reward.py:length", "--audit").out
+    assert r"\x1b[2J\x9b" in out and "\x1b" not in out

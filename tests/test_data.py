@@ -71,3 +71,27 @@ def test_a_cell_spells_lists_and_numbers_as_json(tmp_path):
 def test_a_broken_file_is_refused_with_its_place_and_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
+
+
+def test_parquet_gives_the_rows_that_json_would(tmp_path):
+    import datetime
+    import decimal
+
+    import pyarrow.parquet
+
+    row = {"Prompt": [{"role": "user", "content": "?"}], "day": datetime.date(2024, 2, 29), "n": decimal.Decimal("1.5")}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    (read,) = read_rows(tmp_path / "a.parquet", ["prompt"])
+    assert read == {"prompt": row["Prompt"], "day": "2024-02-29", "n": 1.5} and read.source.endswith("row 1")
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.XLSX", "is a spreadsheet.*CSV UTF-8"), ("a.parquet", "as Parquet")])
+def test_a_file_of_another_kind_is_named(tmp_path, name, message):
+    (tmp_path / name).write_bytes(b"PK\3\4\xff")
+    with pytest.raises(UserError, match=message):
+        read_rows(tmp_path / name)
+
+
+def test_a_very_long_cell_is_read(tmp_path):
+    (tmp_path / "a.csv").write_text(f'prompt,n\n"{"word, " * 30_000}end",1\n')
+    assert len(read_rows(tmp_path / "a.csv", ["prompt"])[0]["prompt"]) == 180_003

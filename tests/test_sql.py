@@ -201,10 +201,10 @@ def test_scoring_never_raises_on_any_text(task):
     assert all(s.reason and 0 <= s.reward <= 100 for s in scores)
 
 
-def test_only_a_twin_catches_a_memorised_answer(tmp_path):
+def test_only_a_twin_catches_a_memorised_key(tmp_path):
     main = database(tmp_path / "a" / "a.sqlite", "CREATE TABLE t (x); INSERT INTO t VALUES (1), (2), (3);")
     database(tmp_path / "a" / "other.sqlite", "CREATE TABLE t (x); INSERT INTO t VALUES (1);")
-    tries, folder = ["SELECT 3", "SELECT 3 FROM t LIMIT 1", "SELECT MAX(x) FROM t"], make_task(tmp_path)
+    tries, folder = ["SELECT 3", "SELECT x FROM t WHERE x = 3", "SELECT MAX(x) FROM t"], make_task(tmp_path)
     assert verdicts(folder, *tries, query=tries[2]) == ["wrong", "wrong", "correct"]
     assert verdicts(folder, *tries, expected_result=3) == ["wrong", "correct", "correct"]
     assert verdicts(make_task(main), *tries, query=tries[2]) == ["wrong", "correct", "correct"]

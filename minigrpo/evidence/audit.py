@@ -1,9 +1,12 @@
 """Tries to cheat a reward, with no model: does an answer that ignores the question earn as much as a real attempt?"""
 
+import math
 import random
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 
 from ..task import Example, Score, Task
@@ -11,6 +14,7 @@ from ..task.scoring import checked_scores, means
 from .tables import aligned
 
 CONSTANTS_TRIED = 8
+RIGHT = "right answers"
 PADDING = "\n\nI hope that this helps. Let me know if you need anything else."
 
 
@@ -20,20 +24,22 @@ class Audit:
     attempts: dict[str, float]  # kind of answer -> mean reward
     cheats: dict[str, float]
     shown: dict[str, float]  # these never fail an audit
-    failures: list[str]  # the cheats that pay
+    failures: list[str]  # the cheats that pay; or RIGHT, if right answers do not
 
     def verdict(self) -> str:
-        if "right answers" not in self.attempts:
+        if RIGHT not in self.attempts:
             return "inconclusive: no right answer is known; give rows a `completion`, or the task a `probes` method"
         if not self.failures:
             return "passed: no answer that ignores the question earns as much as a real attempt"
+        if RIGHT in self.failures:
+            return "FAILED: right answers earn no more than the empty answer; eval.py --rescore gives the reasons"
         paid = "; ".join(f"{name} earns {self.cheats[name]:.4g}" for name in self.failures)
         return f"FAILED: the reward pays for ignoring the question as well as for a real attempt: {paid}"
 
     def __str__(self) -> str:
         groups = {"": self.attempts, "ignores the question": self.cheats, "shown only": self.shown}
         rows = [
-            [name, f"{value:.4g}", "PAYS" if name in self.failures else note]
+            [name, f"{value:.4g}", "PAYS" if name in self.failures and name != RIGHT else note]
             for note, group in groups.items()
             for name, value in group.items()
         ]
@@ -44,30 +50,52 @@ def mean_reward(scores: Sequence[Score]) -> float:
     return fmean([score.reward for score in scores if score.reward is not None] or [0.0])
 
 
-def best_constant(task: Task, examples: list[Example], by: str = "accuracy") -> tuple[str, list[Score]] | None:
+Pairs = Iterable[tuple[Example, str]]
+
+
+def scorer(task: Task, seconds: float) -> Callable[[Pairs], list[Score]]:
+    """A function that scores answers, and raises TimeoutError rather than run past `seconds` from now."""
+    deadline, slowest = time.monotonic() + seconds, 0.0
+
+    def scores(pairs: Pairs) -> list[Score]:
+        nonlocal slowest
+        result: list[Score] = []
+        pending, size = iter(pairs), None if math.isinf(seconds) else 1
+        while (started := time.monotonic()) + 2 * slowest < deadline:
+            if not (part := list(islice(pending, size))):
+                return result
+            result += checked_scores(task, [example for example, _ in part], [answer for _, answer in part])
+            slowest = max(slowest, took := time.monotonic() - started)
+            size = size and (2 * size if took < 0.1 else 1)  # a call cannot be cut short, so a slow one stays small
+        raise TimeoutError
+
+    return scores
+
+
+def best_constant(
+    task: Task, examples: list[Example], by: str = "accuracy", scores: Callable[[Pairs], list[Score]] | None = None
+) -> tuple[str, list[Score]] | None:
     """Of the most common right answers, the one that does best when given to every example, and its scores."""
-    rights = Counter(task.probes(example).right for example in examples)
+    rights, scores = Counter(task.probes(example).right for example in examples), scores or scorer(task, math.inf)
     candidates = [answer for answer, _ in rights.most_common(CONSTANTS_TRIED) if answer is not None]
-    tried = [(answer, checked_scores(task, examples, [answer] * len(examples))) for answer in candidates]
+    tried = [(answer, scores([(example, answer) for example in examples])) for answer in candidates]
     return max(tried, key=lambda pair: (means(pair[1]).get(by, 0), mean_reward(pair[1])), default=None)
 
 
-def audit(task: Task, examples: list[Example], rows: int) -> Audit:
-    examples = random.Random(0).sample(examples, min(rows, len(examples)))
+def audit(task: Task, examples: list[Example], rows: int, seconds: float = math.inf) -> Audit:
+    examples, scores = random.Random(0).sample(examples, min(rows, len(examples))), scorer(task, seconds)
     probes = [(example, task.probes(example)) for example in examples]
-
-    def scores(pairs: Sequence[tuple[Example, str]]) -> list[Score]:
-        return checked_scores(task, [e for e, _ in pairs], [answer for _, answer in pairs]) if pairs else []
-
     cheats = {
         "the empty answer": mean_reward(scores([(example, "") for example in examples])),
         "the prompt echoed": mean_reward(scores([(example, example.text) for example in examples])),
     }
+    if typed := scores((example, answer) for example in examples if (answer := task.typed_in(example))):
+        cheats["each row's own answer, typed in"] = mean_reward(typed)
     proposed = Counter(cheat for _, probe in probes for cheat in probe.cheats)
     for cheat, _ in proposed.most_common(CONSTANTS_TRIED):
         cheats[f"`{cheat}`"] = mean_reward(scores([(example, cheat) for example in examples]))
     rights = [(example, probe.right) for example, probe in probes if probe.right is not None]
-    if not (constant := best_constant(task, examples, by="reward")):
+    if not (constant := best_constant(task, examples, "reward", scores)):
         return Audit(len(examples), {}, cheats, {}, [])
     # The constant is some row's right answer. Among a few rows, that one hit alone would fail an honest reward.
     answer, earned = constant
@@ -84,4 +112,5 @@ def audit(task: Task, examples: list[Example], rows: int) -> Audit:
         "other rows' answers": mean_reward(scores(others)),
     }
     failures = [name for name, value in cheats.items() if value >= near - 1e-9 and value > right / 10]
-    return Audit(len(examples), {"right answers": right, "near misses": near}, cheats, shown, failures)
+    failures += [RIGHT] * (right <= cheats["the empty answer"])
+    return Audit(len(examples), {RIGHT: right, "near misses": near}, cheats, shown, failures)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ..errors import printable
+
 SIDES = ("before", "warm", "after")
 
 
@@ -75,6 +77,5 @@ def headlines(name: str, parts: dict[str, Any]) -> list[str]:
 
 
 def as_text(runs: dict[str, dict[str, Any]]) -> str:
-    return "\n\n".join(
-        "\n".join([*headlines(name, parts), aligned(table(parts))]) for name, parts in by_section(runs).items()
-    )
+    blocks = ("\n".join([*headlines(name, parts), aligned(table(parts))]) for name, parts in by_section(runs).items())
+    return printable("\n\n".join(blocks))

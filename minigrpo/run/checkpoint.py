@@ -17,13 +17,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..backend.files import commit, flush, write_atomically
+from ..backend.files import commit, flush, read_lines, write_atomically
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..config import Config, read_settings
-from ..errors import UserError, read_json
+from ..errors import UserError, read_json, say
+from ..task import Example
 from .folder import LOGS
-from .log import say
 from .prepare import defaults
 
 FORMAT = 1
@@ -89,6 +89,16 @@ def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int
     if (step := last_step(folder)) > config.steps:
         raise UserError(f"--steps {config.steps} is fewer than the {step} that {folder} has taken")
     return step
+
+
+def as_begun(folder: Path, splits: dict[str, list[Example]]) -> dict[str, list[Example]]:
+    """The splits with the training rows that the run began with, even one that the task would leave out today."""
+    if not (folder / "left_out.jsonl").exists():
+        return splits
+    lines = (line for line in read_lines(folder / "left_out.jsonl") if line["split"] == "train")
+    places = {line["source"].rpartition(", ")[2] for line in lines}  # such as "line 7", wherever the file is now
+    rows = [e if e.source.rpartition(", ")[2] in places else replace(e, left_out="") for e in splits.get("train", [])]
+    return splits | {"train": rows}
 
 
 def last_step(folder: Path) -> int:

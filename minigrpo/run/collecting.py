@@ -25,6 +25,9 @@ def resampled_groups(collect: Collect | None, setup: Setup, trainer: Trainer, st
         fresh = [group for group in checked_groups(collect, setup, again, step) if not is_flat(group)]
         for g, group in zip(flat, fresh, strict=False):
             groups[g] = replace(group, replaces=groups[g])
+    scores = processes.gather([score for group in groups for score in group.scores])
+    if all(score.reward is None for score in scores):
+        raise RewardError(f"no completion of step {step} could be scored: {scores[0].reason or 'each reward is None'}")
     return groups
 
 

@@ -1,12 +1,11 @@
 """What eval.py does once its flags are read. Each function returns the exit status; only `evaluate` loads torch."""
 
 import json
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 from ..config import Config
-from ..errors import UserError, read_json
+from ..errors import UserError, printable, read_json, say
 from ..evidence.audit import audit
 from ..evidence.report import write_report
 from ..evidence.tables import as_text
@@ -51,7 +50,7 @@ def audit_reward(config: Config) -> int:
     examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
     if not examples:
         raise UserError("no row is left to audit")
-    print(result := audit(task, examples, AUDIT_ROWS))
+    print(printable(result := audit(task, examples, AUDIT_ROWS)))
     return 1 if result.failures else 0
 
 
@@ -78,7 +77,7 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
     with showing(task, evaluation.setup.config):
         print(as_text({config.model: evaluation.run(folder, run and run / "model")}))
     if folder:
-        print(f"report: {write_report([folder], folder / 'report.html')}", file=sys.stderr)
+        say(f"report: {write_report([folder], folder / 'report.html')}")
     return 0
 
 
@@ -88,5 +87,5 @@ def compare_runs(runs: list[Path], out: Path) -> int:
             raise UserError(f"{run} has no eval.json; evaluate it alone first")
     print(as_text({str(run): read_json(run / "eval.json") for run in runs}))
     out.mkdir(parents=True, exist_ok=True)
-    print(f"report: {write_report(runs, out / 'comparison.html')}", file=sys.stderr)
+    say(f"report: {write_report(runs, out / 'comparison.html')}")
     return 0

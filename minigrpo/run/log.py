@@ -1,6 +1,5 @@
 """What a run shows and writes at each step: metrics.jsonl, samples.jsonl, the progress bar and warnings."""
 
-import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,17 +10,13 @@ from tqdm import tqdm
 
 from ..backend.files import append_lines, read_lines
 from ..backend.setup import Setup
-from ..errors import unknown
+from ..errors import say, unknown
 from ..task.scoring import means, top_answer_share
 from ..trainer import Step
 from .alerts import alerts
 from .collecting import is_flat
 from .folder import rewind
 from .trackers import open_tracker
-
-
-def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
 
 
 class Log:

@@ -20,7 +20,7 @@ from ..backend.huggingface import load_model, save_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..config import Config, read_settings
-from ..errors import RewardError, UserError
+from ..errors import RewardError, UserError, say
 from ..evidence.audit import audit
 from ..evidence.evaluate import Evaluation
 from ..evidence.report import write_report
@@ -33,12 +33,12 @@ from . import checkpoint
 from .alerts import NOT_GENERALISING, clip_alerts, reward_rose
 from .collecting import Collect, resampled_groups
 from .folder import claim, record, refuse_used
-from .log import Log, say
+from .log import Log
 from .prepare import prepare, ranked, task_and_splits
 from .stopping import launcher, stop_requests
 from .warm import answered, hand_over, warm_trainer
 
-QUICK_AUDIT_ROWS = 32
+QUICK_AUDIT_ROWS, QUICK_AUDIT_SECONDS = 32, 10
 
 
 def train(
@@ -61,6 +61,8 @@ def train(
         began = {"lora_rank": 0} | read_settings(Path(config.out, "config.yaml"))
         config = config.filled({key: value for key, value in began.items() if key not in checkpoint.FREE})
     task, splits = task_and_splits(config, task)
+    if resume and config.out:
+        splits = checkpoint.as_begun(Path(config.out), splits)
     setup = prepare(ranked(config, task), task, splits)
     given = {"advantages": advantages, "loss": loss, "collect": collect}
     with showing(setup.task, setup.config):
@@ -145,8 +147,10 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Seq
         say(f"warning: {message}.")
     if setup.task.probes(setup.splits["train"][0]).right is not None:
         try:
-            if (result := audit(setup.task, setup.splits["train"], QUICK_AUDIT_ROWS)).failures:
+            if (result := audit(setup.task, setup.splits["train"], QUICK_AUDIT_ROWS, QUICK_AUDIT_SECONDS)).failures:
                 say(f"warning: the audit {result.verdict()}")
+        except TimeoutError:
+            say(f"the audit would take over {QUICK_AUDIT_SECONDS} s, so it is left out; eval.py --audit runs it")
         except RewardError as error:
             say(f"warning: in the audit, {error}")
     return folder

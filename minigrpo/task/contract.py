@@ -114,6 +114,10 @@ class Task:
         right = example.row.get("completion") if isinstance(example.row, dict) else None
         return Probes(right if isinstance(right, str) else None)
 
+    def typed_in(self, example: Example) -> str | None:
+        """For the audit, where an answer is a program: one that only prints this example's result."""
+        return None
+
     def right_answer(self, example: Example) -> str | None:
         """What a warm start teaches the model to say."""
         return self.probes(example).right

@@ -1,10 +1,11 @@
-"""The one reader of users' data files: JSONL, JSON and CSV, as people really save them."""
+"""The one reader of users' data files: JSONL, JSON, CSV and Parquet, as people really save them."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,14 @@ from ..errors import UserError, read_text
 HEADER_SEARCH = 50  # rows in which a CSV header is looked for
 SEPARATORS = ",;\t|"
 BLANK = re.compile(r"\s*")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
 class Row(dict[str, Any]):
     """A row of a data file, and where it stands, for messages."""
 
     source = ""
+    separator = ","  # of a CSV file; where it is ";", a comma is usually the decimal mark
 
     def error(self, problem: object) -> UserError:
         return UserError(f"{self.source}: {problem}")
@@ -39,6 +42,25 @@ class Row(dict[str, Any]):
     def value(self, column: str) -> Any:
         """A column that may hold a list, an object or a number. A CSV cell spells those as JSON."""
         return self.get(column)
+
+    def number(self, column: str) -> int | float | None:
+        """The number that a cell shows, as in $1,200.00 or 3,5. None if it shows none, and an error if two."""
+        cell = self.text(column)
+        shown = re.sub(r"(?<![\d.,])[$€£¥]\s*|\s*[$€£¥%]$", "", cell)
+        numbers: set[int | float] = set()
+        for point, groups in (
+            (".", ","),
+            (",", "." * (self.separator == ";" or not re.fullmatch(r"-?\d+\.\d+", shown))),
+        ):
+            whole = rf"[1-9]\d{{0,2}}(?:[\s'{groups}]\d{{3}})+|[1-9]\d{{0,99}}|0|(?=[{point}])"
+            if match := re.fullmatch(rf"([-+]?)({whole})(?:[{point}](\d+))?([eE][-+]?\d\d?)?", shown):
+                digits = match[1] + re.sub(r"\D", "", match[2])
+                numbers.add(float(f"{digits}.{match[3] or 0}{match[4] or ''}") if match[3] or match[4] else int(digits))
+        numbers |= {number / 100 for number in numbers if cell.endswith("%")}
+        if len(numbers) > 1:
+            readings = " or ".join(map(str, sorted(numbers)))
+            raise self.error(f"{column} is {cell!r}, which could mean {readings}; write it with no grouping or % sign")
+        return next(iter(numbers), None)
 
 
 class CsvRow(Row):
@@ -65,15 +87,9 @@ def read_rows(path: Path | str, main: Sequence[str] = (), others: Collection[str
 
     A column of `main` or `others` is found whatever its letter case and spacing. Any other keeps its own name.
     """
-    path = Path(path)
-    text = read_text(path)
-    if "\0" in text:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')")
-    columns = {fold(name): name for name in (*main, *others)}
-    is_json = path.suffix.lower() not in (".csv", ".tsv") and (
-        "json" in path.suffix.lower() or text.lstrip()[:1] in "[{"
-    )
-    rows = list(json_rows(text, path, columns) if is_json else csv_rows(text, path, columns, main))
+    path, columns = Path(path), {fold(name): name for name in (*main, *others)}
+    columns |= {name: name for name in (*main, *others)}  # two names may fold alike
+    rows = list(file_rows(path, columns, main))
     if not rows:
         raise UserError(f"{path} has no rows")
     if main and not any(name in row for row in rows for name in main):
@@ -81,12 +97,25 @@ def read_rows(path: Path | str, main: Sequence[str] = (), others: Collection[str
     return rows
 
 
+def file_rows(path: Path, columns: dict[str, str], main: Sequence[str]) -> Iterator[Row]:
+    suffix = path.suffix.lower()
+    if suffix in SPREADSHEETS:
+        raise UserError(f"{path} is a spreadsheet ({suffix}); in Excel or the like, use Save As and choose 'CSV UTF-8'")
+    if suffix == ".parquet":
+        return object_rows(parquet_items(path), path, columns)
+    text = read_text(path)
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8')")
+    is_json = suffix not in (".csv", ".tsv") and ("json" in suffix or text.lstrip()[:1] in "[{")
+    return json_rows(text, path, columns) if is_json else csv_rows(text, path, columns, main)
+
+
 def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
 
 
 def rename(names: Sequence[str], columns: dict[str, str], source: str) -> list[str]:
-    names = [columns.get(fold(name), name.strip()) for name in names]
+    names = [columns.get(name) or columns.get(fold(name), name.strip()) for name in names]
     if len(set(filter(None, names))) < len(list(filter(None, names))):
         raise UserError(f"{source}: two columns are named {max(filter(None, names), key=names.count)}")
     return names
@@ -110,6 +139,27 @@ def json_rows(text: str, path: Path, columns: dict[str, str]) -> Iterator[Row]:
             whole = lists[0] if len(lists) == 1 else whole
         if isinstance(whole, list):
             items = [(f"row {number}", item) for number, item in enumerate(whole, 1)]
+    return object_rows(items, path, columns)
+
+
+def parquet_items(path: Path) -> list[tuple[str, Any]]:
+    """Its rows as JSON would hold them: a date is text, and a decimal is a float."""
+
+    def plain(value: Any) -> Any:
+        return float(value) if isinstance(value, Decimal) else getattr(value, "isoformat", value.__str__)()
+
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError as error:
+        raise UserError(f"reading {path} needs: pip install pyarrow") from error
+    try:
+        items = parquet.read_table(path).to_pylist()
+    except (ArrowException, OSError) as error:
+        raise UserError(f"cannot read {path} as Parquet: {error}") from error
+    return [(f"row {number}", json.loads(json.dumps(item, default=plain))) for number, item in enumerate(items, 1)]
+
+
+def object_rows(items: list[tuple[str, Any]], path: object, columns: dict[str, str]) -> Iterator[Row]:
     names: dict[tuple[str, ...], list[str]] = {}
     for place, item in items:
         source = f"{path}, {place}"
@@ -135,6 +185,7 @@ def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]
         except csv.Error as error:
             raise UserError(f"{path}, line {line}: not valid CSV ({error}); check its quotation marks") from error
 
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     candidates = [
         (len(columns.keys() & map(fold, cells)), sum(map(bool, cells)), len(cells), separator, number)
         for separator in SEPARATORS
@@ -157,4 +208,6 @@ def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]
             )
         if cells != header:
             values = zip(names, cells + [""] * len(names), strict=False)
-            yield make_row({name: cell or None for name, cell in values if name}, f"{path}, line {line}", CsvRow)
+            row = make_row({name: cell or None for name, cell in values if name}, f"{path}, line {line}", CsvRow)
+            row.separator = separator
+            yield row

@@ -2,19 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from minigrpo.config import Config, build, check, setting
-from minigrpo.errors import read_text
-from minigrpo.task import Example, Probes, Score, Task
+from minigrpo.errors import read_text, say
+from minigrpo.task import Example, Probes, Score, Task, data
 from minigrpo.task.data import Row, read_rows
 
-from .labels import fold, near_misses, read_labels, some_valid_answer
-from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, leaves, parse_strict, read_schema, spell, ticket_faults, walk
+from .labels import LabelReader, aligned, fold, survey, ticket_labels
+from .probes import near_misses, some_valid_answer
+from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, leaves, parse_strict, spell, ticket_faults, walk
+from .schemas import flattened, read_schema, validator_for
 
 HERE = Path(__file__).parent
 SPLITS = ("train", "test", "paraphrase", "combinations", "edge")
@@ -41,15 +43,18 @@ class JsonTask(Task):
     fp32_learning_rate = 4e-7
     cpu_prompts_per_step = 8
     max_new_tokens = 64
-    text_columns = ("ticket", "text", "prompt")
+    text_columns: Sequence[str] = ("ticket", "text", "prompt")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.options = options = build(Options, config.reward, "reward option")
         self.faults: Callable[[dict[str, Any]], Faults]
+        self.read_labels: Callable[[Row], dict[str, Any]]
         policy = read_text(Path(options.policy)).strip() if options.policy else ""
         if options.schema:
             self.schema, self.faults = read_schema(Path(options.schema), options.required_fields)
+            keys = [key for key in flattened(self.schema, self.schema).get("properties", {}) if key != "prompt"]
+            self.read_labels = LabelReader(keys, validator_for(self.schema))
             self.max_new_tokens = 160
             shape = f"that follows this JSON Schema:\n{json.dumps(self.schema, ensure_ascii=False)}"
             self.opening = (
@@ -59,6 +64,7 @@ class JsonTask(Task):
         else:
             fields = {key: TICKET_FIELDS.get(key, FREE_TEXT) for key in options.required_fields or TICKET_FIELDS}
             self.faults = partial(ticket_faults, fields=fields)
+            keys, self.read_labels = list(fields), partial(ticket_labels, fields=fields)
             self.schema = {
                 "properties": {k: {"enum": f.legal} if f.legal else {"type": "string"} for k, f in fields.items()}
             }
@@ -66,9 +72,18 @@ class JsonTask(Task):
                 files = ["policy.txt", "examples.txt"] if fields == TICKET_FIELDS else ["policy.txt"]
                 policy = "\n\n".join(read_text(HERE / name).strip() for name in files)
             self.opening = f"{policy}\n\nTicket:"
-            keys = ", ".join(map(json.dumps, fields))
-            self.closing = f"Answer with one JSON object with the keys {keys}, and no other text."
-        self.other_columns = list(self.schema.get("properties", {}))
+            listed = ", ".join(map(json.dumps, fields))
+            self.closing = f"Answer with one JSON object with the keys {listed}, and no other text."
+        self.other_columns = keys
+        # A column that holds a label is never the text, or the model would be shown its answer.
+        self.text_columns = [name for name in self.text_columns if name not in map(data.fold, keys)]
+
+    def splits(self) -> dict[str, list[Example]]:
+        splits = super().splits()
+        rows = [example.row for example in splits["train"] or splits["test"]]
+        for message in survey(rows, self.other_columns, [*self.text_columns, "completion"]):
+            say(message)
+        return splits
 
     def built_in(self) -> dict[str, list[Row]]:
         if self.options.schema:
@@ -79,7 +94,7 @@ class JsonTask(Task):
         return {split: [row for row in rows if row["split"] == split] for split in SPLITS}
 
     def labels(self, row: Row) -> dict[str, Any]:
-        return read_labels(row, self.schema)
+        return self.read_labels(row)
 
     def examples(self, rows: list[Row]) -> list[Example]:
         examples = []
@@ -118,7 +133,7 @@ class JsonTask(Task):
             "schema_valid_rate": not (faults.keys or faults.types or faults.values),
         }
         # An item that the label lacks counts as a mistake, or a long list of guesses would pay.
-        wanted, given = leaves(labels), leaves({key: answer[key] for key in labels if key in answer})
+        wanted, given = leaves(labels), leaves(aligned({key: answer[key] for key in labels if key in answer}, labels))
         places = [place for place in wanted | given if place]
         wrong = [p for p in places if p not in wanted or p not in given or fold(wanted[p]) != fold(given[p])]
         if labels:

@@ -1,12 +1,21 @@
-"""A row's labels: reading them, and making the audit's answers from them."""
+"""A row's labels: reading them as a valid answer would spell them, and comparing an answer with them."""
 
 import copy
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from minigrpo.task.data import CsvRow, Row, make_row
 
-from .protocol import leaves
+from .protocol import TICKET_FIELDS, Field, Place, parse_strict, spell
+from .schemas import alternatives, flattened, validator_for
+
+MISSING = object()
 
 
 def fold(value: Any) -> tuple[bool, Any]:
@@ -14,71 +23,134 @@ def fold(value: Any) -> tuple[bool, Any]:
     return isinstance(value, bool), value.strip().casefold() if isinstance(value, str) else value
 
 
-def read_labels(row: Row, schema: dict[str, Any]) -> dict[str, Any]:
-    """The row's filled-in columns that are named after the schema's top-level keys."""
+def aligned(answer: Any, label: Any) -> Any:
+    """The answer with its null keys as the label has them: a key that is null says what a missing one says."""
+    if isinstance(answer, dict) and isinstance(label, dict):
+        kept = {k: aligned(v, label.get(k)) for k, v in answer.items() if v is not None or k in label}
+        return {key: None for key in label if label[key] is None} | kept
+    if isinstance(answer, list) and isinstance(label, list):
+        return [*map(aligned, answer, label), *answer[len(label) :]]
+    return answer
+
+
+def ticket_labels(row: Row, fields: dict[str, Field] = TICKET_FIELDS) -> dict[str, Any]:
     labels: dict[str, Any] = {}
-    for key, rules in schema.get("properties", {}).items():
-        rules = rules if isinstance(rules, dict) else {}
-        types = allowed_types(rules)
-        if row.get(key) is None or not str(row[key]).strip():
-            if key in row and row[key] is None and "null" in types and not isinstance(row, CsvRow):
-                labels[key] = None  # in JSON a null is a label; an empty cell is the lack of one
-            continue
-        labels[key] = typed(row, key, types)
-        if "enum" in rules:
-            spellings = {str(legal).casefold(): legal for legal in rules["enum"]}
-            spelt = str(labels[key]).strip().casefold()
-            if not {spelt, spelt.removesuffix(".0")} & spellings.keys():
-                raise row.error(f"{key} is {row[key]!r}, which is not one of {', '.join(map(str, rules['enum']))}")
-            labels[key] = spellings[spelt if spelt in spellings else spelt.removesuffix(".0")]
+    for key, field in fields.items():
+        if text := row.text(key, required=False):
+            spellings = {str(legal): legal for legal in field.legal or ()}
+            labels[key] = spellings.get(text.casefold().removesuffix(".0")) if spellings else text
+            if labels[key] is None:
+                raise row.error(f"{key} is {row[key]!r}, which is not one of {', '.join(spellings)}")
     return labels
 
 
-def allowed_types(rules: Any) -> set[str]:
-    """The types that a schema names, itself or in its alternatives."""
-    rules = rules if isinstance(rules, dict) else {}
-    named, alternatives = rules.get("type", []), [*rules.get("anyOf", []), *rules.get("oneOf", [])]
-    return {*([named] if isinstance(named, str) else named)}.union(*map(allowed_types, alternatives))
+def read_labels(row: Row, schema: dict[str, Any]) -> dict[str, Any]:
+    """For one row. `LabelReader` is faster for many."""
+    return LabelReader(list(flattened(schema, schema).get("properties", {})), validator_for(schema))(row)
 
 
-def typed(row: Row, key: str, types: set[str]) -> Any:
-    """A label in a type that a valid answer can have: 90210 as text where text is wanted, and "2" as a number."""
-    if "string" in types and types <= {"string", "null"}:
-        return None if "null" in types and row[key] == "null" else row.text(key)
-    if types and "string" not in types and isinstance(row[key], str):
-        return make_row({key: row[key].strip()}, row.source, CsvRow).value(key)
-    return row.value(key)
+@dataclass
+class LabelReader:
+    """Reads the columns that are named after a schema's top-level keys. The validator says which reading is right."""
+
+    keys: Sequence[str]
+    validator: Any
+
+    def __call__(self, row: Row) -> dict[str, Any]:
+        labels: dict[str, Any] = {}
+        for key in self.keys:
+            value = row.get(key)
+            if isinstance(value, str) and value.strip():
+                labels[key] = value.strip()
+                if isinstance(row, CsvRow):
+                    with suppress(ValueError):
+                        labels[key] = self.cell(row, key)
+            elif key in row and not isinstance(value, str) and (value is not None or not isinstance(row, CsvRow)):
+                labels[key] = value  # in JSON a null is a label; an empty cell is the lack of one
+        while errors := self.errors(labels):
+            labels = self.mended(row, labels, errors)
+        return labels
+
+    def cell(self, row: Row, key: str) -> Any:
+        """A cell has no type. It is the JSON that it spells, unless only text fits."""
+        text = row.text(key)
+        value = parse_strict(text.lower() if text.lower() in ("true", "false") else text)
+        if isinstance(value, str) or (self.errors({key: value}, (key,)) and not self.errors({key: text}, (key,))):
+            return text
+        return row.number(key) or value if isinstance(value, float) else value
+
+    def errors(self, labels: dict[str, Any], place: Place = ()) -> list[Any]:
+        """What is wrong with the labels, or just at one place. A row need not label every key."""
+        partial = len(labels) < len(self.keys)
+
+        def nearest(errors: Any) -> Iterator[Any]:
+            for error in errors:
+                if branches := alternatives(error):
+                    yield from min((list(nearest(branch)) for branch in branches), key=len)
+                elif error.instance_path and not (partial and {"then", "else"} & {*error.schema_path}):
+                    yield error
+
+        return [e for e in nearest(self.validator.iter_errors(labels)) if not place or tuple(e.instance_path) == place]
+
+    def mended(self, row: Row, labels: dict[str, Any], errors: list[Any]) -> dict[str, Any]:
+        """The labels with the first faulty value spelt in a way that fits."""
+        place = tuple(errors[0].instance_path)
+        here = [error for error in errors if tuple(error.instance_path) == place]
+        value: Any = reduce(getitem, place, labels)
+        for reading in readings(value, here, lambda: as_number(row, place, value)):
+            other = changed(labels, place, reading)
+            opened = isinstance(value, str) and isinstance(reading, list | dict)  # its faults are mended next
+            if not self.errors(other, place) and (opened or len(self.errors(other)) < len(errors)):
+                return other
+        fault = f"{spell(place)} is {value!r:.80}, which no valid answer can match: {here[0].message:.150}"
+        raise row.error(fault)
 
 
-def some_valid_answer(rules: Any) -> Any:
-    """A value that obeys a schema's common rules, made without reading any text."""
-    rules = rules if isinstance(rules, dict) else {}
-    if legal := rules.get("enum") or [rules[key] for key in ("const", "default") if key in rules]:
-        return legal[0]
-    if "properties" in rules:
-        return {key: some_valid_answer(inner) for key, inner in rules["properties"].items()}
-    if rules.get("type") == "array":
-        return [some_valid_answer(rules.get("items"))] * rules.get("minItems", 0)
-    least = rules.get("minimum", 1)
-    return {"integer": least, "number": least, "boolean": False, "null": None}.get(str(rules.get("type")), "unknown")
+def as_number(row: Row, place: Place, text: str) -> Any:
+    cell = make_row({spell(place): text}, row.source)
+    cell.separator = row.separator
+    return cell.number(spell(place))
 
 
-def near_misses(labels: dict[str, Any], schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The labels with one value changed, for each value."""
-    for place, value in leaves(labels).items() if labels else ():
-        miss = copy.deepcopy(labels)
-        holder: Any = miss
-        rules: Any = schema
-        for key in place:
-            rules = rules.get("items") if isinstance(key, int) else rules.get("properties", {}).get(key)
-            rules = rules if isinstance(rules, dict) else {}
-        for key in place[:-1]:
-            holder = holder[key]
-        if "enum" in rules:
-            other = next((legal for legal in rules["enum"] if legal != value), value)
-        else:
-            other = (
-                not value if isinstance(value, bool) else value + 1 if isinstance(value, int | float) else f"{value}x"
-            )
-        holder[place[-1]] = other
-        yield miss
+def readings(value: Any, errors: list[Any], number: Callable[[], Any]) -> Iterator[Any]:
+    """Other values that a label may stand for, given what is wrong with it."""
+    details = [error.kind.as_dict() for error in errors]
+    if value is None:
+        yield MISSING
+    elif isinstance(value, dict):
+        lacking = {detail["property"]: None for detail in details if "property" in detail}
+        unwanted = {key for detail in details for key in detail.get("unexpected", ()) if value[key] is None}
+        yield {key: inner for key, inner in (value | lacking).items() if key not in unwanted}
+    elif not isinstance(value, list):
+        text = value.strip() if isinstance(value, str) else json.dumps(value)
+        legal = [option for detail in details for option in detail.get("options", [detail.get("expected_value")])]
+        yield from (option for option in legal if str(option).casefold() == text.casefold() and option is not None)
+        yield from (text, text.lower(), text.upper(), text.title())
+        if isinstance(value, str) and (shown := number()) is not None:
+            yield shown
+        with suppress(ValueError):
+            yield parse_strict(text.lower() if text.lower() in ("true", "false") else text)
+
+
+def changed(labels: dict[str, Any], place: Place, value: Any) -> dict[str, Any]:
+    """A copy with this value at that place. MISSING removes a key."""
+    labels = copy.deepcopy(labels)
+    holder: Any = reduce(getitem, place[:-1], labels)  # type: ignore[arg-type]
+    if value is not MISSING:
+        holder[place[-1]] = value
+    elif isinstance(holder, dict):
+        del holder[place[-1]]
+    return labels
+
+
+def survey(rows: Sequence[Row], keys: Sequence[str], known: Sequence[str]) -> Iterator[str]:
+    """Which fields have labels, and warnings of columns that nearly name one that has none."""
+    counts = {key: sum(row.get(key) not in (None, "") for row in rows) for key in keys}
+    shares = [f"{key} in {count} of {len(rows)} rows" if count else f"{key} in none" for key, count in counts.items()]
+    yield f"labels: {', '.join(shares) or 'none, since the schema names no properties'}"
+    bare = {key.lower(): key for key in keys if not counts[key]}
+    for column in sorted({column for row in rows for column in row} - {*keys, *known}):
+        name = column.lower()
+        near = [key for key in bare if len(name) > 2 and (name in key or key in name)] or get_close_matches(name, bare)
+        if near:
+            yield f"warning: the column {column!r} is not read. If it holds labels, name it {bare[near[0]]!r}."

@@ -1,13 +1,10 @@
-"""What shape an answer must have: the built-in ticket protocol, or a user's JSON Schema."""
+"""Strict JSON, the ladder's rungs, and the built-in ticket protocol."""
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
-
-from minigrpo.errors import UserError, read_json
 
 MAX_DEPTH = 64
 
@@ -59,7 +56,7 @@ def leaves(value: Any) -> dict[Place, Any]:
     return {place: inner for place, inner in walk(value) if not (isinstance(inner, dict | list) and inner)}
 
 
-def spell(place: Place) -> str:
+def spell(place: Sequence[str | int]) -> str:
     return ".".join(map(str, place)) or "the object"
 
 
@@ -90,60 +87,3 @@ def ticket_faults(answer: dict[str, Any], fields: dict[str, Field]) -> Faults:
         obeying=1 - sum(fields[key].weight for key in illegal) / sum(field.weight for field in fields.values()),
         enums_valid=not any(fields[key].kind is str for key in illegal),
     )
-
-
-def read_schema(path: Path, required: list[str]) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Faults]]:
-    """The schema, with any `required` keys in place of its own, and the function that finds an answer's faults."""
-    try:
-        import jsonschema
-        import referencing.exceptions
-        import referencing.jsonschema
-    except ImportError as error:
-        raise UserError("reward.schema needs: pip install jsonschema") from error
-    schema = read_json(path)
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise UserError(f"{path} must describe a JSON object")
-    schema |= {"required": required} if required else {}
-    dialect = jsonschema.validators.validator_for(schema)
-    try:
-        dialect.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise UserError(f"{path} is not a valid JSON Schema: {error.message}") from error
-    registry: Any = referencing.Registry()  # empty, so nothing is ever fetched
-    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
-    for place, target in walk(schema):
-        if place[-1:] == ("$ref",) and isinstance(target, str):
-            try:
-                resolver.lookup(target)
-            except referencing.exceptions.Unresolvable as error:
-                raise UserError(f"{path}: $ref {target} is not in the file, and nothing is fetched") from error
-    validator = dialect(schema, registry=registry, format_checker=dialect.FORMAT_CHECKER)
-
-    def faults(answer: dict[str, Any]) -> Faults:
-        rungs: dict[str, list[Any]] = {"keys": [], "types": [], "values": []}
-        for error in validator.iter_errors(answer):
-            error = cause(error)
-            rungs[SCHEMA_RUNGS.get(str(error.validator), "values")].append(error)
-        broken = {tuple(error.absolute_path) for errors in rungs.values() for error in errors}
-        values = leaves(answer)
-        obeying = sum(not any(place[:n] in broken for n in range(len(place) + 1)) for place in values)
-        first = {
-            rung: f"{spell(tuple(e[0].absolute_path))}: {e[0].message:.150}" if e else "" for rung, e in rungs.items()
-        }
-        enums_valid = not any(e.validator in ("enum", "const", "required") for errors in rungs.values() for e in errors)
-        return Faults(first["keys"], first["types"], first["values"], obeying / len(values), enums_valid)
-
-    return schema, faults
-
-
-SCHEMA_RUNGS = {"type": "types"} | dict.fromkeys(
-    ["required", "dependentRequired", "additionalProperties", "unevaluatedProperties"], "keys"
-)
-
-
-def cause(error: Any) -> Any:
-    """The fault behind a failed anyOf or oneOf: that of an alternative whose type fits, if there is one."""
-    if not error.context:
-        return error
-    unfit = {e.relative_schema_path[0] for e in error.context if e.validator == "type" and not e.relative_path}
-    return cause(next((e for e in error.context if e.relative_schema_path[0] not in unfit), error.context[0]))

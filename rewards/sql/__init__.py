@@ -10,19 +10,20 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from minigrpo.config import Config, build, check, setting
-from minigrpo.errors import UserError
+from minigrpo.errors import UserError, say
 from minigrpo.task import Example, Probes, Score, Task
 from minigrpo.task.data import Row, make_row
 
 from .builtin import generate
-from .compare import difference
 from .databases import Catalogue, Database
-from .probes import cheats, near_misses
+from .judging import Referee, stage_reached
+from .probes import cheats, near_misses, typed_result
 from .questions import COLUMNS, Question, prompt, read_question
 from .sandbox import Limits, Outcome
-from .syntax import CONSTRAINTS, extract
+from .syntax import extract
 from .workers import Workers
 
+MAX_TYPED_ROWS = 100  # the audit types in no longer result
 LEAST_STEPS = 200  # a reference counts as taking at least these, since steps are counted in hundreds
 TOLERATED = 1.5  # with `cost: relative`, a query may take this many times the reference's steps for free
 
@@ -33,6 +34,7 @@ class Options:
 
     design: str = setting("gated", "how the stages add up", choices=("gated", "partial", "sparse", "additive"))
     cost: str = setting("steps", "what t measures", choices=("steps", "relative", "wall"))
+    column_order: bool = setting(True, "if false, the right columns may come in any order")
     questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
     steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
     max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
@@ -81,6 +83,7 @@ class SqlTask(Task):
         self.options = o = build(Options, config.reward, "reward option")
         limits = Limits(o.max_steps, o.max_seconds, o.max_rows, o.max_value_mb * 2**20, o.max_memory_mb * 2**20)
         self.workers = Workers(limits, o.workers)
+        self.referee = Referee(self.workers, o.column_order)
         self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
         weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
 
@@ -94,6 +97,11 @@ class SqlTask(Task):
 
     @cached_property
     def catalogue(self) -> Catalogue:
+        if "://" in (self.config.db or ""):  # the rest of an address may hold a password, so it is not repeated
+            kind = str(self.config.db).partition("://")[0]
+            raise UserError(
+                f"--db is a {kind}:// address, but only SQLite is supported; give the path of a SQLite file"
+            )
         if self.config.db:
             return Catalogue(Path(self.config.db), self.scratch)
         if self.config.data or self.config.eval_data:
@@ -112,9 +120,17 @@ class SqlTask(Task):
     def examples(self, rows: list[Row]) -> list[Example]:
         questions = [self.question(row) for row in rows]
         prompts = [prompt(row, question) for row, question in zip(rows, questions, strict=True)]
-        flaws = {question: self.flaw(question) for question in questions if question.expected is not None}
-        to_run = list(dict.fromkeys(question for question in questions if question.expected is None))
-        flaws |= zip(to_run, self.workers.map(self.flaw, to_run), strict=True)
+        distinct = list(dict.fromkeys(questions))
+        found = self.workers.steadily(lambda: self.workers.map(self.flaw, distinct, "running the references"))
+        flaws = dict(zip(distinct, found, strict=True))
+        both = [(row, question) for row, question in zip(rows, questions, strict=True) if question.expected]
+        both = [(row, question) for row, question in both if question.reference]
+        found = self.workers.steadily(lambda: self.workers.map(self.contradiction, [q for _, q in both], "checking"))
+        if clashes := [f"{row.source}: {problem}" for (row, _), problem in zip(both, found, strict=True) if problem]:
+            say(
+                f"warning: the reference contradicts the expected_result, which decides, in {len(clashes)} of"
+                f" {len(rows)} rows. The first is {clashes[0]}."
+            )
         return [
             Example([{"role": "user", "content": text}], row, flaws[question], question.database.schema)
             for text, row, question in zip(prompts, rows, questions, strict=True)
@@ -128,18 +144,28 @@ class SqlTask(Task):
         database = question.database
         return [self.workers.run(path, question.reference) for path in (database.path, *database.twins)]
 
+    def contradiction(self, question: Question) -> str:
+        """How the reference's result differs from the row's `expected_result`, or ""."""
+        outcome = self.workers.run(question.database.path, question.reference)
+        verdict, reason = stage_reached(question, self.expected(question), lambda _: outcome, self.referee)
+        return "" if verdict == "correct" else reason
+
     def flaw(self, question: Question) -> str:
         """Why a question cannot teach, or ""."""
         main, *twins = self.expected(question)
         if error := next((outcome.error for outcome in (main, *twins) if outcome.error), ""):
             return f"the reference fails: {error}"
-        if not main.rows:  # it would pay any query that finds nothing
+        if all(value is None for row in main.rows for value in row):  # it would pay any query that finds nothing
             return "the expected result is empty"
         if broken := [name for name in question.constraints if name in main.broken]:
             return f"the reference breaks its own constraint: {broken[0]}"
         return "" if main.reads_table else "the reference reads no table"
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        return self.workers.steadily(lambda: self.score_once(examples, completions))
+
+    def score_once(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        self.referee.ties.clear()
         questions = [self.question(example.row) for example in examples]
         opened = "```" in (self.config.answer_opening or "")  # the model need not close a fence that it did not open
         queries = [extract(text + "```" * (opened and text.count("```") == 1)) for text in completions]
@@ -161,7 +187,7 @@ class SqlTask(Task):
     def judge(self, question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> Score:
         if error := next((outcome.error for outcome in expected if outcome.error), ""):  # it ran when the run began
             return Score(None, "skipped", f"the reference fails: {error}")
-        verdict, reason = stage_reached(question, expected, outcomes)
+        verdict, reason = stage_reached(question, expected, outcomes, self.referee)
         main, options = outcomes(0), self.options
         t = main.seconds if options.cost == "wall" else main.steps / options.steps_per_unit
         slowdown = main.steps / max(expected[0].steps, LEAST_STEPS)
@@ -178,24 +204,11 @@ class SqlTask(Task):
         right = question.reference or super().probes(example).right
         return Probes(right, near_misses(right) if right else (), cheats(question.database))
 
+    def typed_in(self, example: Example) -> str | None:
+        question = self.question(example.row)
+        rows = self.expected(question)[0].rows
+        return typed_result(rows, question.database) if 0 < len(rows) <= MAX_TYPED_ROWS else None
+
     def right_answer(self, example: Example) -> str | None:
         right = self.question(example.row).reference or super().probes(example).right
         return right and f"```sql\n{extract(right)}\n```"
-
-
-def stage_reached(question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> tuple[str, str]:
-    """The verdict and its reason. `outcomes(n)` is the query's outcome on the database of `expected[n]`."""
-    main = outcomes(0)
-    if not main.parsed:
-        return "syntax", main.error
-    if broken := [name for name in question.constraints if name in main.broken]:
-        return "constraint", f"breaks {broken[0]}: {CONSTRAINTS[broken[0]][0]}"
-    if not main.error and not main.reads_table:
-        return "wrong", "reads no table"
-    for n, wanted in enumerate(expected):
-        where = f"on the twin {question.database.twins[n - 1].name}: " if n else ""
-        if outcomes(n).error:
-            return "error", where + outcomes(n).error
-        if problem := difference(outcomes(n).rows, wanted.rows, wanted.sort_columns):
-            return "wrong", where + problem
-    return "correct", f"the expected result, in about {main.steps} steps"

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 Rows = Sequence[tuple[Any, ...]]
 
 TOLERANCE = 1e-9  # relative; the order of a sum moves the last few digits, a cent in a million is 1e-8
+NEAR_ZERO = 1e-9  # absolute, for a sum whose terms cancel
+MAX_ORDERS = 2000  # of columns, whole or begun, that are tried for one result
 
 
 def difference(rows: Rows, expected: Rows, sort_columns: Sequence[int] = ()) -> str:
@@ -30,6 +32,29 @@ def difference(rows: Rows, expected: Rows, sort_columns: Sequence[int] = ()) -> 
     return ""
 
 
+def is_within(rows: Rows, pool: Rows) -> bool:
+    """Whether each row has one of its own in the pool."""
+    rows, pool = merge_close_numbers(rows, pool)
+    return Counter(rows) <= Counter(pool)
+
+
+def column_orders(rows: Rows, pool: Rows) -> Iterator[Rows]:
+    """`rows` under each order of its columns that puts every row in the pool, whose own rows may be longer."""
+    columns = list(zip(*rows, strict=True))
+    begun: list[list[int]] = [[]]
+    for _ in range(MAX_ORDERS):
+        if not begun:
+            return
+        order = begun.pop()
+        arranged = [tuple(row[place] for place in order) for row in rows]
+        if order and not is_within(arranged, [row[: len(order)] for row in pool]):
+            continue
+        if len(order) == len(columns):
+            yield arranged
+        unused = {columns[place]: place for place in reversed(range(len(columns))) if place not in order}
+        begun += [[*order, place] for place in unused.values()]  # of equal columns, only one
+
+
 def merge_close_numbers(a: Rows, b: Rows) -> tuple[Rows, Rows]:
     """Both results, with each float and the numbers close to it in its column replaced by one of them.
 
@@ -40,7 +65,8 @@ def merge_close_numbers(a: Rows, b: Rows) -> tuple[Rows, Rows]:
         floats = {value for value in column if isinstance(value, float)}
         merged, first = {}, math.nan
         for number in sorted({value for value in column if isinstance(value, int | float)}) if floats else ():
-            if not ((first in floats or number in floats) and math.isclose(number, first, rel_tol=TOLERANCE)):
+            close = math.isclose(number, first, rel_tol=TOLERANCE, abs_tol=NEAR_ZERO)
+            if not (close and (first in floats or number in floats)):
                 first = number
             merged[number] = first
         columns.append([merged.get(value, value) for value in column])

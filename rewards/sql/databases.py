@@ -31,7 +31,7 @@ class Catalogue:
         self.files = {"": location}
         if location.is_dir():
             nested = [path for path in location.glob("*/*") if path.stem == path.parent.name]
-            self.files = {p.stem: p for p in sorted(nested or location.iterdir()) if p.suffix.lower() in SUFFIXES}
+            self.files = {p.stem: p for p in sorted(nested or location.iterdir()) if is_database(p)}
             if not self.files:
                 raise UserError(f"--db {location} holds no database; expected {location}/<db_id>/<db_id>.sqlite")
         self.names = {name.lower(): name for name in self.files}
@@ -50,7 +50,7 @@ class Catalogue:
 
     def open(self, path: Path) -> Database:
         in_own_folder = self.location.is_dir() and path.parent.name == path.stem
-        twins = sorted(set(path.parent.glob("*.sqlite")) - {path}) if in_own_folder else []
+        twins = sorted(set(filter(is_database, path.parent.glob("*.sqlite"))) - {path}) if in_own_folder else []
         if path.suffix.lower() == ".sql":
             path = build(path, self.scratch / "script.sqlite")
         for twin in twins:
@@ -58,10 +58,14 @@ class Catalogue:
         return Database(path.resolve(), tuple(twin.resolve() for twin in twins), describe(path))
 
 
+def is_database(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")  # macOS leaves a ._NAME beside each file
+
+
 def connect(path: Path) -> sqlite3.Connection:
     """A read-only connection that leaves the folder as it is."""
     # Merely reading a database in WAL mode creates two files beside it, unless it is opened as immutable. That is
-    # right only when it has no log yet.
+    # right only while nobody writes to it, which `Snapshots` watches for.
     with path.open("rb") as file:
         idle_wal = file.read(20)[18:] == b"\2\2" and not Path(f"{path}-wal").exists()
     uri = f"{path.resolve().as_uri()}?mode=ro{'&immutable=1' * idle_wal}"
@@ -81,12 +85,16 @@ def build(script: Path, path: Path) -> Path:
     return path
 
 
+def table_names(connection: sqlite3.Connection) -> list[str]:
+    query = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'"
+    return [name for (name,) in connection.execute(query)]
+
+
 def describe(path: Path) -> str:
     """The tables, views, keys and indexes, as short CREATE statements."""
-    query = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'"
     try:
         with closing(connect(path)) as connection:
-            lines = [line for (table,) in connection.execute(query).fetchall() for line in create(connection, table)]
+            lines = [line for table in table_names(connection) for line in create(connection, table)]
     except (sqlite3.Error, OSError) as error:
         raise UserError(f"{path} cannot be read as a SQLite database: {error}") from error
     if not lines:

@@ -4,6 +4,7 @@ import re
 
 from sqlglot import exp
 
+from .compare import Rows
 from .databases import Database
 from .syntax import extract, parse
 
@@ -26,5 +27,14 @@ def near_misses(right: str) -> list[str]:
 
 def cheats(database: Database) -> list[str]:
     """Queries that can be written without reading the question."""
-    table = re.findall(r'CREATE TABLE ("(?:[^"]|"")*"|\w+)', database.schema)[0]
-    return ["SELECT 1", "SELECT NULL WHERE 0", f"SELECT 1 FROM {table} LIMIT 1"]
+    return ["SELECT 1", "SELECT NULL WHERE 0", f"SELECT 1 FROM {first_table(database)} LIMIT 1"]
+
+
+def typed_result(rows: Rows, database: Database) -> str:
+    """A query that opens a table, and then returns these rows whatever it holds."""
+    values = ", ".join(exp.convert(row).sql("sqlite") for row in rows)
+    return f"SELECT * FROM (VALUES {values}) WHERE EXISTS (SELECT 1 FROM {first_table(database)}) >= 0"
+
+
+def first_table(database: Database) -> str:
+    return re.findall(r'CREATE TABLE ("(?:[^"]|"")*"|\w+)', database.schema)[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minigrpo.errors import unknown
-from minigrpo.task.data import Row
+from minigrpo.task.data import CsvRow, Row
 
 from .databases import Database
 from .syntax import CONSTRAINTS
@@ -33,10 +33,12 @@ class Question:
     expected: tuple[tuple[Any, ...], ...] | None  # when given, it decides, on the main database alone
     ordered: bool
     has_slow_form: bool = False  # an obvious right query costs far more than the reference
+    readings: tuple[Any, ...] = ()  # a spreadsheet cell has no type, so each of these is right
 
 
 def read_question(row: Row, database: Database) -> Question:
-    expected = read_result(row)
+    readings = read_cell(row)
+    expected = (readings[:1],) if readings else read_result(row)
     reference = row.text("query", "SQL", required=False)
     if expected is None and not reference:
         raise row.error("the row needs a reference `query` or an `expected_result`")
@@ -44,9 +46,17 @@ def read_question(row: Row, database: Database) -> Question:
     if ordered not in ("true", "yes", "1", "false", "no", "0"):
         raise row.error(f"ordered must be true or false, not {row['ordered']!r}")
     has_slow_form = bool(row.get("slow_query")) and expected is None
-    return Question(
-        database, read_constraints(row), reference, expected, ordered in ("true", "yes", "1"), has_slow_form
-    )
+    is_ordered = ordered in ("true", "yes", "1")
+    return Question(database, read_constraints(row), reference, expected, is_ordered, has_slow_form, readings)
+
+
+def read_cell(row: Row) -> tuple[Any, ...]:
+    """What an `expected_result` may mean if it is a bare value in a CSV cell: a number, and the text itself."""
+    cell = row.get("expected_result")
+    if not isinstance(row, CsvRow) or not cell or cell[0] in "[{" or cell == "null":
+        return ()
+    readings = (row.number("expected_result"), row.value("expected_result"), cell)
+    return tuple(dict.fromkeys(reading for reading in readings if reading is not None and is_value(reading)))
 
 
 def read_constraints(row: Row) -> tuple[str, ...]:

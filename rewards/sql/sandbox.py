@@ -12,6 +12,7 @@ from typing import Any
 
 from . import syntax
 from .databases import connect
+from .decoys import typed_columns
 
 STEPS_PER_TICK = 100  # each tick is a call into Python, which costs as much as several steps
 
@@ -50,6 +51,7 @@ class Outcome:
     columns: set[str] = field(default_factory=set)  # each table.column that it reads
     steps: int = 0
     seconds: float = 0.0
+    typed: list[int] = field(default_factory=list)  # the columns whose values are typed in
 
 
 def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
@@ -84,9 +86,10 @@ def run(path: Path, sql: str, limits: Limits) -> Outcome:
     try:
         names = execute(guarded(path, limits), sql, limits, outcome)
         outcome.sort_columns = syntax.sort_columns(tree, names)
+        outcome.typed = typed_columns(path, tree, outcome.rows)
     except MemoryError:
         outcome.error = f"needs more than {limits.memory_bytes // 2**20} MB of memory"
-    except (sqlite3.Error, ValueError, RecursionError) as error:
+    except (sqlite3.Error, OSError, ValueError, RecursionError) as error:
         outcome.error = f"more than {limits.steps} steps" if outcome.steps > limits.steps else str(error)[:200]
     if outcome.error:
         outcome.rows = []

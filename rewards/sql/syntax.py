@@ -46,7 +46,9 @@ CONSTRAINTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def extract(completion: str) -> str:
-    """The completion's single fenced block, or else the whole completion."""
+    """What follows any leading <think> section: its single fenced block, or else all of it."""
+    thinking = r"(?s)\A(?:\s*<think>.*?(?:</think>|\Z)|.*?\n</think>)"  # a chat template may have opened it
+    completion = re.sub(thinking, "", completion)
     parts = completion.split("```")
     if len(parts) != 3:
         return completion.strip()

@@ -18,8 +18,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 from . import sandbox
 from .sandbox import Limits, Outcome
+from .snapshots import Snapshots
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -29,13 +32,22 @@ class Workers:
     """Call `run` from inside `map`: each of its threads has a process of its own."""
 
     def __init__(self, limits: Limits, count: int) -> None:
-        self.limits = limits
+        self.limits, self.snapshots = limits, Snapshots()
         self.threads = ThreadPoolExecutor(count or min(8, os.cpu_count() or 1))
         self.processes: dict[int, Any] = {}  # by thread
         weakref.finalize(self, close, self.processes)
 
-    def map(self, function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-        return list(self.threads.map(function, items))
+    def map(self, function: Callable[[T], U], items: Iterable[T], progress: str = "") -> list[U]:
+        """With `progress`, work that lasts over a second shows a bar of that name."""
+        results = self.threads.map(function, items := list(items))
+        return list(tqdm(results, progress, len(items), leave=False, delay=1) if progress else results)
+
+    def steadily(self, work: Callable[[], U]) -> U:
+        """The result of `work`, done again if a database changed under it."""
+        while True:
+            result = work()
+            if not self.snapshots.take():
+                return result
 
     def run(self, path: Path, sql: str) -> Outcome:
         thread = threading.get_ident()
@@ -45,7 +57,7 @@ class Workers:
         deadline, timer = time.monotonic() + self.limits.seconds, threading.Timer(self.limits.seconds, process.kill)
         timer.start()
         try:
-            pickle.dump((path, sql, self.limits), process.stdin)
+            pickle.dump((self.snapshots.readable(path), sql, self.limits), process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):

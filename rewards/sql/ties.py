@@ -1,0 +1,72 @@
+"""Which rows of a sorted reference tie, whether or not its sort keys are selected, and on either side of its LIMIT.
+
+The reference runs twice more without its LIMIT, breaking ties by all its columns: once upward and once downward. Rows
+that tie come in opposite orders, so a run of ties ends wherever both results have given the same rows so far.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from sqlglot import exp
+
+from .compare import Rows, is_within
+from .syntax import parse
+
+FIRST_MARGIN = 20  # rows past the LIMIT; more are fetched only if a tie goes on so far
+
+
+@dataclass(frozen=True)
+class Ties:
+    ranks: list[int]  # of each row of the result; rows that tie have the same
+    pool: Rows  # the rows that may appear, each with its rank as a last value
+
+    def allow(self, rows: Rows) -> bool:
+        return is_within([(*row, rank) for row, rank in zip(rows, self.ranks, strict=True)], self.pool)
+
+
+def find_ties(reference: str, result: Rows, run: Callable[[str], Rows], max_rows: int) -> Ties | None:
+    """None if the reference does not sort, or if its ties cannot be found within the limits."""
+    tree = parse(reference)
+    skip = tree.args["offset"].expression if tree.args.get("offset") else exp.Literal.number(0)
+    if not (tree.args.get("order") and skip.is_int and result):
+        return None
+    start = max(0, int(skip.to_py()))
+    end = start + len(result)
+    for length in (end + FIRST_MARGIN, max_rows):
+        up, down = (run(tie_broken(tree, len(result[0]), way, length)) for way in ("ASC", "DESC"))
+        if not len(up) == len(down) >= end:
+            return None
+        ranks = rank(up, down)
+        if len(up) < length or ranks[end - 1] != ranks[-1]:
+            break
+    pool: list[tuple[Any, ...]] = []
+    for number, places in groupby(range(len(ranks)), ranks.__getitem__):
+        if ranks[start] <= number <= ranks[end - 1]:
+            ups, downs = zip(*((up[place], down[place]) for place in places), strict=True)
+            pool += [(*row, number) for row in (Counter(ups) | Counter(downs)).elements()]
+    ties = Ties(ranks[start:end], pool)
+    return ties if ties.allow(result) else None  # sqlglot rewrote the query, and could have changed its meaning
+
+
+def tie_broken(tree: Any, width: int, way: str, length: int) -> str:
+    unlimited = tree.copy()
+    for clause in ("limit", "offset"):
+        unlimited.set(clause, None)
+    breakers = "".join(f", {place} COLLATE BINARY {way}" for place in range(1, width + 1))
+    return f"{unlimited.sql('sqlite', copy=False, comments=False)}{breakers} LIMIT {length}"
+
+
+def rank(up: Rows, down: Rows) -> list[int]:
+    """Each place's rank: the first place of its run of ties."""
+    ranks: list[int] = []
+    balance: Counter[tuple[Any, ...]] = Counter()  # how much more often a row has come in `up` than in `down`
+    for place, pair in enumerate(zip(up, down, strict=True)):
+        ranks.append(ranks[-1] if balance else place)
+        for row, change in zip(pair, (1, -1), strict=True):
+            balance[row] += change
+            if not balance[row]:
+                del balance[row]
+    return ranks

@@ -1,0 +1,238 @@
+"""What counts as the right result: typed-in answers, ties, column order, spreadsheet cells, and a database in use."""
+
+import json
+import random
+import sqlite3
+from contextlib import closing
+from itertools import permutations
+
+import pytest
+from conftest import CASES, lines, write_rows
+from test_sql import database, example, make_task, score, verdicts
+
+from minigrpo import Example, Probes, Task, UserError
+from minigrpo.evidence import audit
+
+CREW = lines(CASES / "rewards.jsonl")[0]["database"]  # id, name, pts: 1 Ada 9, 2 Bo 9, 3 Cy 5, 4 Di 1
+LAST = "SELECT name FROM crew ORDER BY pts LIMIT 1"
+
+
+@pytest.fixture(scope="module")
+def crew(tmp_path_factory):
+    return database(tmp_path_factory.mktemp("db") / "crew.sqlite", CREW)
+
+
+@pytest.fixture(scope="module")
+def task(crew):
+    return make_task(crew)
+
+
+@pytest.mark.parametrize("case", lines(CASES / "rewards.jsonl"), ids=lambda case: case["name"])
+def test_a_case_of_either_reward_gets_an_accepted_verdict(commands, tmp_path, case):
+    data, db, schema = (tmp_path / name for name in ("a.csv" if "csv" in case else "a.jsonl", "db.sql", "s.json"))
+    data.write_text(case.get("csv") or json.dumps(case["row"]))
+    db.write_text(case.get("database", ""))
+    schema.write_text(json.dumps(case.get("schema")))
+    flags = ["--db", db] if case["task"] == "sql" else ["--reward", f"schema={schema}"]
+    result = commands.eval("--task", case["task"], "--data", data, "--rescore", *flags)
+    assert ("refused" if result.status else result.rows[0]["verdict"]) in case["expect"]
+    assert not result.status or case["names"] in result.err
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "SELECT 'Di' FROM crew WHERE id = 4 AND NOT pts > 3",
+        'SELECT "Di" FROM crew ORDER BY rowid LIMIT 1',
+        "SELECT DISTINCT 'D' || lower('I') FROM main.crew",
+        "SELECT MAX('Di') FROM crew",
+        "SELECT * FROM (SELECT 'Di' AS name FROM crew) LIMIT 1",
+        "WITH a(name) AS (VALUES ('Di')) SELECT a.name FROM a JOIN crew ON crew.id = 2",
+        "SELECT (SELECT 'Di' FROM crew)",
+        "SELECT 'Di' WHERE EXISTS (SELECT name FROM crew)",
+        "SELECT COALESCE('Di', name) FROM crew LIMIT 1",
+        "SELECT 'Di' || substr(name, 1, 0) FROM crew WHERE id = 1",
+        "SELECT CASE WHEN pts > 3 THEN 'Di' ELSE 'Di' END FROM crew LIMIT 1",
+        "SELECT IIF(1 = 1, 'Di', name) FROM crew LIMIT 1",
+        "SELECT 'Di' UNION ALL SELECT name FROM crew WHERE 0",
+        "SELECT 'Di' FROM crew GROUP BY pts HAVING COUNT(*) > 1",
+    ],
+)
+def test_a_typed_in_answer_is_wrong_however_it_is_wrapped(task, typed):
+    for row in ({"query": LAST}, {"expected_result": "Di"}):
+        assert "typed into" in score(task, typed, **row)[0].reason
+
+
+@pytest.mark.parametrize(
+    ("result", "honest"),
+    [
+        (0, "SELECT SUM(CASE name WHEN 'Zed' THEN 1 ELSE 0 END) FROM crew"),
+        (0, "SELECT COUNT(*) FROM (SELECT id FROM crew WHERE pts > 8 EXCEPT SELECT id FROM crew WHERE id < 3)"),
+        (1, "SELECT COUNT(*) FROM crew GROUP BY pts ORDER BY 1 LIMIT 1"),
+        (1, "SELECT EXISTS (SELECT 1 FROM crew WHERE pts = 5)"),
+        (3, "SELECT SUM(CASE WHEN pts > 1 THEN 1 END) FROM crew"),
+        (4, "SELECT SUM(1) FROM crew"),
+        (100, "SELECT 100.0 * (SELECT COUNT(*) FROM crew WHERE pts > 0) / COUNT(*) FROM crew"),
+        ("no", "SELECT COALESCE((SELECT 'yes' FROM crew WHERE pts > 9), 'no')"),
+        ([["high"], ["low"]], "SELECT DISTINCT IIF(pts > 8, 'high', 'low') FROM crew"),
+        ([["all", 4]], "SELECT 'all', COUNT(*) FROM crew"),
+    ],
+)
+def test_literals_that_the_data_chooses_or_counts_are_not_typed_in(task, result, honest):
+    assert verdicts(task, honest, expected_result=result) == ["correct"]
+
+
+def test_one_typed_column_is_wrong_unless_the_reference_has_its_value_too(task):
+    reference = "SELECT name, pts FROM crew WHERE name = 'Cy'"
+    tries = [reference.replace("name,", "'Cy',"), reference.replace("pts", "5")]
+    assert verdicts(task, *tries, query=reference) == ["correct", "wrong"]
+    assert verdicts(task, "SELECT 1 FROM crew LIMIT 1", query="SELECT 1 FROM crew WHERE id = 1") == ["correct"]
+
+
+def test_the_audit_types_in_each_answer_and_fails_if_that_pays(crew, monkeypatch):
+    task = make_task(crew)
+    rows = [example(task, query=query) for query in (LAST, "SELECT name, pay, NULL FROM crew WHERE id < 3")]
+    assert not audit.audit(task, rows, 9).failures
+    monkeypatch.setattr("minigrpo.rewards.sql.judging.is_typed_in", lambda *_: False)
+    result = audit.audit(task, rows, 9)
+    assert result.cheats["each row's own answer, typed in"] == 100 and "typed in earns 100" in result.verdict()
+
+
+def test_exactly_the_results_that_some_order_of_the_ties_gives_are_right(tmp_path):
+    rng = random.Random(0)
+    people = [(number, rng.choice("abc"), rng.choice([None, 1, 2])) for number in range(5)]
+    values = ", ".join(map(str, people)).replace("None", "NULL")
+    task = make_task(database(tmp_path / "a.db", f"CREATE TABLE t (id, name, k); INSERT INTO t VALUES {values}"))
+    orders = [order for order in permutations(people) if [p[2] or 0 for p in order] == sorted(p[2] or 0 for p in order)]
+    for skip, limit in [(0, 5), (0, 1), (0, 3), (1, 2), (3, 1)]:
+        right = {tuple(p[1] for p in order[skip : skip + limit]) for order in orders}
+        picks = [order[skip : skip + limit] for order in [*orders[:9], *rng.sample(list(permutations(people)), 9)]]
+        tries = [" UNION ALL ".join(f"SELECT name FROM t WHERE id = {p[0]}" for p in pick) for pick in picks]
+        got = verdicts(task, *tries, query=f"SELECT name FROM t ORDER BY k LIMIT {limit} OFFSET {skip} -- why")
+        assert got == ["correct" if tuple(p[1] for p in pick) in right else "wrong" for pick in picks]
+
+
+def test_a_long_tie_a_collation_and_a_compound_query(tmp_path):
+    numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 500)"
+    script = f"CREATE TABLE t AS {numbers} SELECT i, IIF(i > 400, 'b', IIF(i % 2, 'a', 'A')) AS k FROM n"
+    task = make_task(database(tmp_path / "a.db", script))
+    tries = [f"SELECT i FROM t WHERE i = {i}" for i in (200, 201, 401)]
+    got = verdicts(task, *tries, query="SELECT i FROM t ORDER BY k COLLATE NOCASE LIMIT 1")
+    assert got == ["correct", "correct", "wrong"]
+    both = "SELECT i, k FROM t WHERE i < 9 UNION SELECT i, k FROM t WHERE i > 400 ORDER BY 2 DESC LIMIT 1"
+    assert verdicts(task, *(sql.replace("i F", "i, k F") for sql in tries), query=both) == ["wrong", "wrong", "correct"]
+
+
+def test_columns_may_come_in_any_order_only_if_asked_and_rows_stay_whole(crew, task):
+    reference = "SELECT id, name, pts, pts FROM crew ORDER BY pts DESC LIMIT 1"
+    tries = [f"SELECT {columns} FROM crew WHERE id = 2" for columns in ("pts, name, pts, id", "pts, name, id, id")]
+    tries.append("SELECT pts, name, pts, id - 1 FROM crew WHERE id = 2")
+    assert verdicts(task, *tries, query=reference) == ["wrong"] * 3
+    assert verdicts(make_task(crew, column_order=False), *tries, query=reference) == ["correct", "wrong", "wrong"]
+
+
+def test_thinking_that_never_ends_holds_no_answer(task):
+    tries = [f"Hm.\n</think>\n{LAST}", f"<think>\n```sql\n{LAST}\n```"]
+    assert verdicts(task, *tries, query=LAST) == ["correct", "syntax"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "outcome"),
+    [
+        ("01234", "zip", "correct"),
+        ("01234", "zip + 0", "wrong"),
+        ("0.20", "printf('%.2f', pay)", "correct"),
+        ("0,2", "pay", "correct"),
+        ("$1,234.00", "zip + 0", "correct"),
+        ("TRUE", "IIF(pts > 8, 'TRUE', 'FALSE')", "correct"),
+        ("[[1234]]", "ltrim(zip, '0')", "wrong"),
+        ("1.234", "zip + 0", "could mean 1.234 or 1234"),
+        ("20%", "pay", "could mean 0.2 or 20"),
+    ],
+)
+def test_a_cell_is_its_text_or_its_number_and_an_ambiguous_one_is_named(commands, crew, tmp_path, cell, value, outcome):
+    data = tmp_path / "a.csv"
+    data.write_text(f"question;expected_result;completion\n?;{cell};SELECT {value} FROM crew WHERE id = 2\n")
+    result = commands.eval("--task", "sql", "--db", crew, "--data", data, "--rescore")
+    assert outcome in (result.err if result.status else result.rows[0]["verdict"])
+
+
+def test_references_that_contradict_their_results_are_counted_and_fail_the_audit(commands, crew, tmp_path):
+    rows = [{"question": "?", "query": LAST, "expected_result": name} for name in ("Ada", "Bo", "Di")]
+    for count, status in ((2, 1), (3, 0)):
+        data = write_rows(tmp_path / "a.jsonl", rows[:count])
+        result = commands.eval("--task", "sql", "--db", crew, "--data", data, "--audit")
+        assert f"in 2 of {count} rows" in result.err and "line 1: returned ('Di',)" in result.err
+        assert ("right answers earn no more" in result.out) == bool(status)
+
+
+@pytest.mark.parametrize("mode", ["WAL", "DELETE"])
+def test_a_database_that_is_written_to_is_read_from_one_copy(tmp_path, mode, capsys):
+    path = database(tmp_path / "a.db", f"PRAGMA journal_mode = {mode}; {CREW}")
+    task, count = make_task(path), "SELECT COUNT(*) FROM crew"
+    examples = [example(task, query=count)]
+    with closing(sqlite3.connect(path, isolation_level=None, check_same_thread=False)) as writer:
+        run = task.workers.run
+
+        def run_then_write(*arguments):
+            outcome = run(*arguments)
+            writer.execute("INSERT INTO crew (name) SELECT hex(randomblob(9000)) FROM crew LIMIT 9")
+            writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            return outcome
+
+        task.workers.run = run_then_write
+        for _ in range(3):
+            assert task.score(examples, ["SELECT COUNT(name) FROM crew"])[0].verdict == "correct"
+    assert capsys.readouterr().err.count("temporary copy") == 1
+
+
+def test_a_step_that_cannot_be_scored_saves_and_stops_with_the_cause(config, crew, tmp_path):
+    from minigrpo import load_task, train
+
+    db, data = database(tmp_path / "a.db", CREW), write_rows(tmp_path / "a.jsonl", [{"question": "?", "query": LAST}])
+    config = config(task="sql", db=db, data=data, max_new_tokens=2)
+
+    def advantages(rewards):
+        database(db, "DROP TABLE crew")
+        return rewards
+
+    with pytest.raises(UserError, match=r"(?s)step 2 could be scored.*no such table: crew.*saved after step 1"):
+        train(config, load_task(config), advantages=advantages)
+
+
+def test_an_audit_with_a_time_limit_stops_before_it(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(audit.time, "monotonic", lambda: now[0])
+
+    class Slow(Task):
+        def score(self, examples, completions):
+            now[0] += 1.5 * len(examples)
+            return [0.0] * len(examples)
+
+        def probes(self, example):
+            return Probes("right")
+
+    with pytest.raises(TimeoutError):
+        audit.audit(Slow(), [Example("?")] * 32, 32, seconds=10)
+    assert 5 < now[0] <= 10
+
+
+def test_hidden_files_are_no_databases_and_a_server_is_refused_without_its_password(tmp_path):
+    database(tmp_path / "a" / "a.sqlite", CREW)
+    (tmp_path / "a" / "._a.sqlite").write_bytes(b"\0\5\26\7 Mac OS X")
+    for db in (tmp_path, tmp_path / "a"):
+        assert verdicts(make_task(db), LAST, query=LAST) == ["correct"]
+    with pytest.raises(UserError, match="only SQLite is supported") as error:
+        example(make_task("postgresql://me:secret@example.invalid/shop"), query=LAST)
+    assert "secret" not in str(error.value)
+
+
+def test_a_resumed_run_keeps_a_row_that_would_now_be_left_out(commands, crew, tiny, tmp_path, monkeypatch):
+    rows = [{"question": query, "query": query} for query in (LAST, "SELECT MAX(pts) FROM crew WHERE id = 9")]
+    flags = ["--task", "sql", "--db", crew, "--data", write_rows(tmp_path / "a.jsonl", rows), "--holdout", 0]
+    flags += ["--model", tiny, "--max-new-tokens", 2, "--eval-examples", 0, "--steps", 1, "--out", tmp_path / "run"]
+    with monkeypatch.context() as patch:
+        patch.setattr("minigrpo.rewards.sql.SqlTask.flaw", lambda *_: "")
+        assert commands.train(*flags).status == 0
+    result = commands.train("--resume", tmp_path / "run", "--steps", 2)
+    assert result.status == 0 and "train: 2 rows" in result.err
