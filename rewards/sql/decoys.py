@@ -82,8 +82,6 @@ def trial(decoy: sqlite3.Connection, sql: str, conditions: dict[str, bool]) -> R
 
 def typed_columns(path: Path, tree: Any, rows: Rows) -> list[int]:
     """The places of the typed-in columns among the `rows` that the query returned from the database at `path`."""
-    if is_plain(tree):
-        return []
     real = [set(column) - {None} for column in zip(*rows, strict=True)]
     suspects, confirmed = set(range(len(real))), set()
     try:

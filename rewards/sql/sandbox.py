@@ -12,7 +12,7 @@ from typing import Any
 
 from . import syntax
 from .databases import connect
-from .decoys import typed_columns
+from .decoys import is_plain, typed_columns
 
 STEPS_PER_TICK = 100  # each tick is a call into Python, which costs as much as several steps
 
@@ -74,19 +74,23 @@ def guarded(path: Path, limits: Limits) -> sqlite3.Connection:
     return connection
 
 
-parse = lru_cache(maxsize=8)(syntax.parse)  # a right query comes again for each twin
+@lru_cache(maxsize=8)  # a right query comes again for each twin
+def study(sql: str) -> tuple[Any, list[str], bool]:
+    """The syntax tree, the constraints that it breaks, and whether it selects only columns and their aggregates."""
+    tree = syntax.parse(sql)
+    return tree, [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)], is_plain(tree)
 
 
 def run(path: Path, sql: str, limits: Limits) -> Outcome:
     try:
-        tree = parse(sql)
+        tree, broken, plain = study(sql)
     except ValueError as error:
         return Outcome(parsed=False, error=str(error))
-    outcome = Outcome(broken=[name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)])
+    outcome = Outcome(broken=broken)
     try:
         names = execute(guarded(path, limits), sql, limits, outcome)
         outcome.sort_columns = syntax.sort_columns(tree, names)
-        outcome.typed = typed_columns(path, tree, outcome.rows)
+        outcome.typed = [] if plain else typed_columns(path, tree, outcome.rows)
     except MemoryError:
         outcome.error = f"needs more than {limits.memory_bytes // 2**20} MB of memory"
     except (sqlite3.Error, OSError, ValueError, RecursionError) as error:

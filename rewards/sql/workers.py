@@ -35,7 +35,10 @@ class Workers:
         self.limits, self.snapshots = limits, Snapshots()
         self.threads = ThreadPoolExecutor(count or min(8, os.cpu_count() or 1))
         self.processes: dict[int, Any] = {}  # by thread
-        weakref.finalize(self, close, self.processes)
+        self.deadlines: dict[Any, float] = {}  # of the processes that are at work
+        closed = threading.Event()
+        threading.Thread(target=watch, args=(self.deadlines, closed), daemon=True).start()
+        weakref.finalize(self, close, self.processes, closed)
 
     def map(self, function: Callable[[T], U], items: Iterable[T], progress: str = "") -> list[U]:
         """With `progress`, work that lasts over a second shows a bar of that name."""
@@ -54,8 +57,7 @@ class Workers:
         if thread not in self.processes or self.processes[thread].poll() is not None:
             self.processes[thread] = start()
         process = self.processes[thread]
-        deadline, timer = time.monotonic() + self.limits.seconds, threading.Timer(self.limits.seconds, process.kill)
-        timer.start()
+        deadline = self.deadlines[process] = time.monotonic() + self.limits.seconds
         try:
             pickle.dump((self.snapshots.readable(path), sql, self.limits), process.stdin)
             process.stdin.flush()
@@ -65,14 +67,23 @@ class Workers:
             late = time.monotonic() > deadline
             return Outcome(error=f"took more than {self.limits.seconds:g} s" if late else "it crashed SQLite")
         finally:
-            timer.cancel()
+            del self.deadlines[process]
+
+
+def watch(deadlines: dict[Any, float], closed: threading.Event) -> None:
+    """Kill each process that passes its deadline. A timer for each query would cost as much as the query."""
+    while not closed.wait(0.05):
+        for process, deadline in deadlines.copy().items():
+            if time.monotonic() > deadline:
+                process.kill()
 
 
 def start() -> Any:
     code = f"import sys; sys.path[:] = sys.argv[1:]; from {sandbox.__name__} import serve; serve()"
     command = [sys.executable, "-I", "-c", code, *sys.path]
-    # In its own session, Ctrl-C does not reach it and turn the last step's queries into errors.
-    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    # In its own session, or its own group on Windows, Ctrl-C does not reach it and turn a step's queries into errors.
+    apart: Any = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **apart)
     pickle.load(process.stdout)  # wait until it is ready, so that starting up counts against no query
     return process
 
@@ -83,6 +94,8 @@ def stop(process: Any) -> None:
         pass
 
 
-def close(processes: dict[int, Any]) -> None:
+def close(processes: dict[int, Any], closed: threading.Event | None = None) -> None:
+    if closed:
+        closed.set()
     for process in list(processes.values()):
         stop(process)
