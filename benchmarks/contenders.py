@@ -13,7 +13,7 @@ import torch
 
 from minigrpo import Config, Example, Score, Task
 from minigrpo.backend.device import clock
-from minigrpo.run.prepare import prepare
+from minigrpo.run.prepare import planned, prepare
 from minigrpo.run.training import build_trainer
 
 
@@ -43,6 +43,7 @@ class Timing:
     steps: list[float] = field(default_factory=list)
     sampling: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    estimated_bytes: float = 0.0
 
 
 def peak_bytes() -> int:
@@ -68,9 +69,12 @@ def run_minigrpo(w: Workload) -> Timing:
         max_new_tokens=w.new_tokens,
         beta=w.beta,
         lora_rank=w.lora_rank,
+        eval_examples=0,
     )
     setup = prepare(config, RandomReward(), {"train": [Example(text) for text in w.texts()]})
     setup.tokenizer.stop_ids = frozenset()  # every completion runs to the limit
+    planned(setup, config, training=True)
+    timing.estimated_bytes = setup.footprint().training()
     trainer = build_trainer(setup)
     timing.start_up = (last := clock()) - started
     for step in trainer.steps():

@@ -1,12 +1,33 @@
 """A checkpoint with the default model's shape and random weights, for a machine that has no hub."""
 
+import json
 import string
 from pathlib import Path
 
 import tokenizers
-from transformers import AutoModelForCausalLM, GraniteMoeHybridConfig, PreTrainedTokenizerFast
+import torch
+
+from minigrpo.backend.huggingface import read_architecture, save_model
+from minigrpo.model import Model
 
 VOCABULARY, LAYERS = 100_352, 28
+CONFIG = {
+    "model_type": "granitemoehybrid",
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "vocab_size": VOCABULARY,
+    "hidden_size": 1024,
+    "shared_intermediate_size": 2048,
+    "num_hidden_layers": LAYERS,
+    "layer_types": ["attention"] * LAYERS,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "position_embedding_type": "rope",
+    "max_position_embeddings": 32_768,
+    "tie_word_embeddings": True,
+    "eos_token_id": 0,
+}
 
 
 def write_random_model(folder: Path) -> Path:
@@ -14,20 +35,11 @@ def write_random_model(folder: Path) -> Path:
     words += [f"w{n}" for n in range(len(words), VOCABULARY)]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<end>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>").save_pretrained(folder)
-    config = GraniteMoeHybridConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=1024,
-        shared_intermediate_size=2048,
-        num_hidden_layers=LAYERS,
-        layer_types=["attention"] * LAYERS,
-        num_attention_heads=16,
-        num_key_value_heads=4,
-        num_local_experts=0,
-        num_experts_per_tok=0,
-        position_embedding_type="rope",
-        tie_word_embeddings=True,
-        eos_token_id=0,
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder
+    backend.save(str(folder / "tokenizer.json"))
+    named = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "pad_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    weights = {name: weight.detach() for name, weight in Model(read_architecture(folder)).named_parameters()}
+    torch.nn.init.normal_(weights["embedding.weight"], std=0.02)
+    save_model(weights, folder, folder / "random")
+    return folder / "random"

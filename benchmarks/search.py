@@ -6,6 +6,7 @@ A trial never sees a test row. It is judged on training rows that it holds out: 
 import argparse
 import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,7 +33,7 @@ def trial(config: Config) -> dict[str, Any]:
     rows = hold_out([example.row for example in splits["train"]], column, VALIDATION_SHARE, seed=0)
     setup = prepare(config, task, {name: task.examples(part) for name, part in rows.items()})
     with showing(task, setup.config):
-        folder = train_and_evaluate(setup, {}, resume=False)
+        folder = train_and_evaluate(setup, {}, False, ExitStack(), "")
         shared, own = folder.parent / "base_answers.jsonl", folder / "base_answers.jsonl"
         if shared.exists():  # the untrained model answers once for all trials
             shutil.copyfile(shared, own)

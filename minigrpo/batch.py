@@ -115,17 +115,15 @@ def needs_new_row(row: Tree, sequence: Ids, token_budget: int) -> bool:
 
 
 def stack(rows: list[Tree], device: torch.device) -> Batch:
-    """Pad the rows to one length."""
+    """Pad the rows to one length. On CUDA it is a multiple of 8, or attention would copy the mask in every layer."""
+    slots = max(len(row.tokens) for row in rows)
+    slots += -slots % 8 if device.type == "cuda" else 0
 
     def grid(lists: list[list[int]]) -> Tensor:
-        return pad_sequence([torch.tensor(values) for values in lists], batch_first=True).to(device)
+        return torch.tensor([values + [0] * (slots - len(values)) for values in lists], device=device)
 
-    tokens = grid([row.tokens for row in rows])
-    paths = {}
-    for number, row in enumerate(rows):
-        for index, slots in row.paths.items():
-            paths[index] = number * tokens.shape[1] + torch.tensor(slots)
-    return Batch(tokens, grid([row.positions for row in rows]), grid([row.ends for row in rows]), paths)
+    paths = {i: n * slots + torch.tensor(path) for n, row in enumerate(rows) for i, path in row.paths.items()}
+    return Batch(grid([r.tokens for r in rows]), grid([r.positions for r in rows]), grid([r.ends for r in rows]), paths)
 
 
 class Predictions:
@@ -183,5 +181,4 @@ def in_chunks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     *others, last = zip(*(tensor.split(HEAD_CHUNK) for tensor in inputs), strict=True)
     # `checkpoint` drops a chunk's logits, and computes them again in the backward pass.
     results = [checkpoint(function, *chunk, use_reentrant=False) for chunk in others]
-    results.append(function(*last))  # that pass begins with the last chunk, which may therefore keep its own
-    return torch.cat(results)
+    return torch.cat([*results, function(*last)])  # that pass begins with the last chunk, which may keep its own

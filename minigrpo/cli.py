@@ -1,7 +1,6 @@
 """The two commands. Each reads flags and makes one call; torch is imported only on the way to a model."""
 
 import argparse
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any, NoReturn, get_origin
 
 from .backend.allocator import tune_allocator
 from .config import Config, parse_yaml, read_settings
-from .errors import UserError, say, unknown
+from .errors import UserError, is_out_of_memory, say, unknown
 from .run.commands import audit_reward, compare_runs, evaluate, rescore
+from .run.paths import relocated
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,6 +60,8 @@ def configure(flags: dict[str, Any], run: Path | None = None) -> Config:
     if run and not (run / "config.yaml").is_file():
         raise UserError(f"{run} is not a run folder: it has no config.yaml")
     settings = read_settings(run / "config.yaml") if run else {}
+    if run:
+        settings = {key: value for key, value in vars(relocated(Config(**settings), run)).items() if key in settings}
     settings |= read_settings(Path(flags["config"])) if "config" in flags else {}
     # A record holds values that suit only its algorithm, its model, or its choice of adapters or all weights.
     for key, dependants in {"algorithm": ("clip_low", "clip_high"), "model": ("revision",)}.items():
@@ -85,7 +87,7 @@ def command(function: Callable[..., int]) -> Callable[..., int]:
         except (UserError, OSError) as error:
             message = str(error)
         except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+            if not is_out_of_memory(error):
                 raise
             message = "out of memory. Lower --token-budget; if that is not enough, --prompts-per-step"
         except KeyboardInterrupt:
@@ -105,9 +107,10 @@ def train_command(argv: Sequence[str] | None, **functions: Any) -> int:
     if "resume" in flags and Path(flags.get("out", flags["resume"])) != flags["resume"]:
         raise UserError("--resume continues a run in its own folder, so it takes no other --out")
     config = configure(flags | ({"out": flags["resume"]} if "resume" in flags else {}), flags.get("resume"))
+    from .run.stopping import launcher
     from .run.training import train
 
-    train(config, resume="resume" in flags, **functions)
+    train(config, resume="resume" in flags, command=launcher() if argv is None else (), **functions)
     return 0
 
 

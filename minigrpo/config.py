@@ -60,12 +60,12 @@ class Config:
     # Hardware
     device: str = setting(None, "cpu, cuda, cuda:N or mps (default: the best there is)")
     precision: str = setting(None, "of the passes (default: bf16 where the hardware has it)", choices=("bf16", "fp32"))
-    token_budget: int = setting(None, "tokens a micro-batch; bounds memory (default: GPU 8192, CPU 640)", least=1)
+    token_budget: int = setting(None, "tokens a micro-batch; default: GPU 8192, CPU 640, or as fits", least=1)
     compile: bool = setting(False, "fuse the decode step with torch.compile, on a CUDA GPU")
 
     # Evidence
     out: str | None = setting(None, "the run folder, which must be new or empty (default: runs/TASK-TIME)")
-    save_every: int = setting(0, "steps between checkpoints; 0 saves only at the end or on Ctrl-C", least=0)
+    save_every: int = setting(0, "steps between checkpoints, beside those every 10 minutes and at the end", least=0)
     eval_examples: int = setting(256, "held-out rows of each split to evaluate on; 0 turns evaluation off", least=0)
     eval_every: int = setting(0, "steps between evaluations on the test split; 0 is only at the end", least=0)
     samples: int = setting(0, "also draw this many answers a row in evaluation, for pass@K", least=0)

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,21 @@ class RewardError(UserError):
     """A reward failed. The weights are as the last step left them, so the run can be saved."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an error class for it. A CPU and MPS raise a plain RuntimeError."""
+    said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+    by_class = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_class or (isinstance(error, RuntimeError) and said is not None)
+
+
 def printable(text: object) -> str:
     """The text with its control characters spelt out, so that a model's or a file's text cannot steer a terminal."""
     return re.sub(r"[\0-\10\13-\37\177-\237\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(message: str) -> None:
-    tqdm.write(printable(message), file=sys.stderr)
+    with suppress(OSError):  # whoever was reading has gone
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UserError:

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Not cuDNN's, which plans anew for each shape, and with a mask can give NaN gradients (pytorch#196678).
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,16 @@ class Architecture:
 class Cache:
     """Keys and values of earlier tokens, and the slots that this forward pass writes."""
 
-    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]; a block gets entries[layer]
+    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width], or one layer of that
     slots: Tensor  # [tokens], where the new tokens go
+    layer: int = 0
 
     def extend(self, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Store one layer's new keys and values, and return those in the first `length` slots."""
-        self.entries[:, :, :, self.slots] = torch.stack([keys, values])
-        return self.entries[0, :, :, :length], self.entries[1, :, :, :length]
+        layer = torch.full_like(self.slots, self.layer)  # torch.compile would copy a view, such as entries[3], whole
+        entries = self.entries if self.entries.dim() == 6 else self.entries[None]
+        entries[layer, :, :, :, self.slots] = torch.stack([keys, values]).movedim(3, 0)
+        return entries[self.layer, 0, :, :, :length], entries[self.layer, 1, :, :, :length]
 
 
 def rope_frequencies(arch: Architecture) -> Tensor:
@@ -74,8 +81,7 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
-        arch = self.arch
-        rows, tokens, _ = x.shape
+        arch, (rows, tokens, _) = self.arch, x.shape
         qkv = self.qkv(x).view(rows, tokens, -1, arch.head_width).transpose(1, 2)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)  # [rows, heads, tokens, head_width]
         q = rotate(self.q_norm(q), cos, sin)
@@ -85,7 +91,8 @@ class Attention(nn.Module):
         # The heads that share a key head are stacked as more queries of one head, so no key is copied or read twice.
         sharers = arch.heads // arch.kv_heads
         q = q.reshape(rows, arch.kv_heads, sharers * tokens, arch.head_width)
-        y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
+        with sdpa_kernel(KERNELS):
+            y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
         y = y.unflatten(2, (sharers, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
         return self.out(y.flatten(2))
 
@@ -134,7 +141,7 @@ class Model(nn.Module):
         sharers = self.arch.heads // self.arch.kv_heads
         bias = bias[:, None].repeat(1, 1, sharers, 1)  # [rows, 1, sharers * tokens, slots], as Attention stacks them
         for layer, block in enumerate(self.blocks):
-            x = block(x, cos, sin, bias, Cache(cache.entries[layer], cache.slots) if cache else None)
+            x = block(x, cos, sin, bias, Cache(cache.entries, cache.slots, layer) if cache else None)
         return self.norm(x)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:

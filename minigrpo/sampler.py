@@ -98,15 +98,14 @@ class GroupSampler:
         state.cursor.fill_(int(lengths.max()))
         state.time.zero_()
         state.finished.zero_()
-        noise = 1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)
-        state.noise.copy_(torch.from_numpy(noise))
+        state.noise.copy_(torch.from_numpy(1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)))
         self.draw(state, torch.stack([last_hidden[group] for group in range(len(prompts))])[:, None])
 
     def step(self, state: State, slots: int) -> None:
         """Give every completion one more token, looking at the first `slots` slots. Reads nothing back to the host."""
         rollouts = state.token.shape[1]
         new = state.cursor + torch.arange(rollouts, device=state.cursor.device)
-        state.owner.index_copy_(1, new, state.completion)
+        state.owner[:, new] = state.completion
         owner = state.owner[:, None, :slots]
         mask = (owner == PROMPT) | (owner == state.completion[:, :, None])  # [groups, rollouts, slots]
         hidden = self.model(state.token, state.position, mask, Cache(state.cache, new))

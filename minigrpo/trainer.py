@@ -137,8 +137,7 @@ class Trainer:
                 loss, measures = grpo_loss(tokens, weights, config.beta, self.algorithm)
                 loss.backward()  # the micro-batches' gradients add up
                 tally.add(loss, measures, mask)
-            grad_norm = self.optimizer.step(step)  # applies the gradients, and clears them
-            tally.grad_norms.append(grad_norm)
+            tally.grad_norms.append(self.optimizer.step(step))  # the step applies the gradients, and clears them
         return tally.means()
 
     def own_rollouts(self, groups: list[Group], advantages: Tensor) -> list[Rollout]:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +18,6 @@ from test_trainer import torchrun
 from toy import Letters
 
 from minigrpo import Score, UserError, train
-from minigrpo.batch import head_log_probs
 from minigrpo.config import read_settings
 from minigrpo.run import checkpoint
 
@@ -104,20 +102,6 @@ def test_resuming_in_another_precision_warns_about_the_learning_rate(commands, c
     run = train(config(steps=1))
     assert "was set for" not in commands.train("--resume", run, "--steps", 2).err
     assert "was set for fp32" in commands.train("--resume", run, "--steps", 3, "--precision", "bf16").err
-
-
-def test_a_gpu_out_of_memory_within_a_step_loses_no_step_before_it(commands, config, straight, tmp_path):
-    calls = count()
-
-    def scarce(*arguments):
-        if next(calls) == 5:  # the policy's pass in step 3
-            raise torch.OutOfMemoryError
-        return head_log_probs(*arguments)
-
-    with mock.patch("minigrpo.batch.head_log_probs", scarce), pytest.raises(UserError, match=r"step 2.*--token-budget"):
-        train(config())
-    commands.train("--resume", tmp_path / "run")
-    assert outcome(tmp_path / "run") == straight
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -98,7 +98,7 @@ def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, 
 
 @cuda
 @pytest.mark.parametrize("compile", [False, True])
-def test_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
+def test_cuda_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
     eager, graph = (FastSampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, 30, compile) for _ in range(2))
     eager.decode_graph = eager.decode_eager
     for prompts in (PROMPTS[:3], PROMPTS[2:]):

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import UserError, read_json
 from ..model import Model
 from .files import drafted
-from .huggingface import load_model, read_tensors, save_model, stored_weights
+from .huggingface import load_model, read_tensors, save_file, save_model, stored_weights
 
 FILE = "adapter_model.safetensors"
 

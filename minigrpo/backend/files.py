@@ -28,13 +28,17 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def drafted(folder: Path) -> Iterator[Path]:
-    """An empty folder to write in, which then takes the place of `folder`."""
+    """An empty folder to write in, whose files then go into `folder`. Any others that it holds stay."""
     draft = folder.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     yield draft
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
+    if not folder.exists():
+        draft.rename(folder)
+        return
+    for file in draft.iterdir():
+        commit(file, folder / file.name)
+    draft.rmdir()
 
 
 def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import UserError, read_json
@@ -33,7 +33,7 @@ def locate(model: str, revision: str | None = None) -> Path:
         patterns = ["config.json", "model*.safetensors*", *COMPANIONS]
         return Path(snapshot_download(model, revision=revision or REVISIONS.get(model), allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())  # its last line may be the advice to log in
         raise UserError(f"--model {model} is not a folder, and the hub did not provide it: {cause}") from error
 
 
@@ -161,6 +161,14 @@ def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dt
     if unfilled:
         raise UserError(f"{folder} has no weight named {min(unfilled)}")
     return model
+
+
+def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """With the permissions of any new file: safetensors alone makes it private to its owner."""
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.torch.save_file(tensors, path, metadata)
+    path.chmod(mode)
 
 
 def save_model(weights: dict[str, Tensor], source: Path, folder: Path) -> None:

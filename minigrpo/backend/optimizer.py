@@ -20,6 +20,7 @@ class Optimizer:
     def __init__(self, model: Model, config: Config) -> None:
         """Take over the `model`'s weights that have a gradient, which are fp32. The model may then be cast to bf16."""
         self.model, self.config = model, config
+        self.updates = 0  # that have begun to change the weights
         # A tied embedding then adds its few rows to the head's gradient, and makes no second matrix of 0.4 GB.
         model.embedding.sparse = model.arch.tied_head and model.device.type == "cpu"
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -44,6 +45,7 @@ class Optimizer:
             for gradient in self.gradients:
                 gradient *= self.config.max_grad_norm / norm
         self.adamw.param_groups[0]["lr"] = self.config.rate_at(step)
+        self.updates += 1
         self.adamw.step()
         self.adamw.zero_grad(set_to_none=False)
         self.publish()

@@ -54,5 +54,7 @@ def gather(items: list[T]) -> list[T]:
 def add_up(tensor: Tensor) -> Tensor:
     """Replace the tensor with its sum over the processes."""
     if count() > 1:
-        dist.all_reduce(tensor)
+        reachable = tensor.cpu() if tensor.is_mps else tensor  # gloo takes no MPS tensor
+        dist.all_reduce(reachable)
+        tensor.copy_(reachable)
     return tensor

@@ -1,6 +1,7 @@
 """Joins a task, which knows only text, to a model, which knows only token ids."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from .adapters import load_adapters, made_for
 from .device import DTYPES
 from .fast_sampler import FastSampler
 from .huggingface import load_model, read_architecture
+from .memory import Footprint
 from .tokenizer import Tokenizer
 
 
@@ -27,6 +29,7 @@ class Setup:
     splits: dict[str, list[Example]]  # usable examples only
     left_out: dict[str, list[Example]]
     longest_prompt: int = 0
+    command: Sequence[str] = ()  # that began the run, less its flags; empty if a program did
 
     def with_splits(self, splits: dict[str, list[Example]]) -> "Setup":
         """A setup with these examples. A prompt that is too long is left out, never cut: the question may be last."""
@@ -50,6 +53,9 @@ class Setup:
                     setup.left_out[name].append(replace(example, left_out=f"the prompt is {cause}"))
         return setup
 
+    def footprint(self) -> Footprint:
+        return Footprint(read_architecture(self.base), self.config, self.longest_prompt)
+
     def load(self, folder: Path) -> Model:
         """A model that will not be trained."""
         return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
@@ -57,7 +63,8 @@ class Setup:
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
         """A run's model/; or `base` with the run's adapters, since rounding merged weights to bf16 loses more."""
         adapters = folder.with_name("adapter")
-        if adapters.is_dir() and made_for(adapters) == (self.config.model, self.config.revision):
+        model, revision = made_for(adapters) if adapters.is_dir() else ("", "")
+        if revision == self.config.revision and (model == self.config.model or revision is None):  # a folder may move
             return load_adapters(base or self.load(self.base), self.base, adapters)
         return self.load(folder)
 

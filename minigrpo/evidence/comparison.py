@@ -7,14 +7,16 @@ from typing import Any
 from ..task import Score
 from ..task.scoring import measures
 from .stats import interval, normal_interval, sign_test
+from .tables import is_share
 
 SIGNIFICANT = 0.05
 
 
 def describe(scores: Sequence[Score]) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
-    """Each measure's mean, and its interval."""
+    """Each measure's mean, and its interval. A reward that is 0 throughout is no share: it may be out of 100."""
     values = measures(scores)
-    return {name: fmean(v) for name, v in values.items()}, {name: interval(v) for name, v in values.items()}
+    intervals = {k: (interval if is_share(k) or set(v) == {0, 1} else normal_interval)(v) for k, v in values.items()}
+    return {name: fmean(v) for name, v in values.items()}, intervals
 
 
 def change(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:

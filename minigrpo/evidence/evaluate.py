@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 from tqdm import tqdm
 
 from ..backend.files import read_lines, write_atomically, write_lines
+from ..backend.memory import LOGIT_ROWS
 from ..backend.setup import Setup
 from ..batch import pack
+from ..errors import say
 from ..model import Model
 from ..sampler import Completions
 from ..task import Example, Score
@@ -20,11 +23,10 @@ from ..task.scoring import means, top_answer_share
 from .audit import best_constant
 from .comparison import both_correct, change, describe
 from .general import general_task
+from .overlap import fingerprint, training_prompts
 from .stats import interval
 
 Groups = list[Completions]  # one for each prompt
-LOGIT_ROWS = 256  # tokens whose logits exist at one time
-CACHE_PER_BUDGET = 32  # a cached token takes about this much less memory than a token in training
 
 
 class Evaluation:
@@ -33,6 +35,7 @@ class Evaluation:
     def __init__(self, setup: Setup, rows: int | None) -> None:
         self.setup, self.rows = setup, rows
         self.folder: Path | None = None
+        self.trained_on: set[str] = set()
         config, self.general = setup.config, None
         if (task := general_task(config)) and setup.tokenizer.template:
             config = replace(config, max_new_tokens=task.max_new_tokens, samples=0, answer_opening="", stop_text="")
@@ -41,6 +44,7 @@ class Evaluation:
     def run(self, folder: Path | None, trained: Path | None = None) -> dict[str, Any]:
         """Figures for the base model, alone or beside the `trained` one. A `folder` gets them and the answers."""
         setup, self.folder = self.setup, folder
+        self.trained_on = training_prompts(trained.parent) if trained else set()
         models = {"before": setup.load(setup.base)}
         if trained and setup.config.warm_start:
             models["warm"] = setup.load_trained(trained.parent / "warm" / "model", models["before"])
@@ -53,8 +57,10 @@ class Evaluation:
         if self.general:
             results["general"] = self.split(self.general, "general", models, answers)
         if self.folder:
+            text = json.dumps(results, indent=2)
+            set_aside(self.folder, unless=text)
             write_lines(self.folder / "answers.jsonl", answers)
-            write_atomically(self.folder / "eval.json", json.dumps(results, indent=2))
+            write_atomically(self.folder / "eval.json", text)
         return results
 
     def glance(self, model: Model) -> dict[str, float]:
@@ -77,6 +83,8 @@ class Evaluation:
         if not examples:
             return result
         lines: list[dict[str, Any]] = [{"split": name, "source": e.source, "prompt": e.text} for e in examples]
+        if seen := [e.source for e in examples if fingerprint(e.text) in self.trained_on]:
+            result["trained_on"] = seen
         scores: dict[str, list[Score]] = {}
         for side, model in models.items():
             draw = self.remembered if side == "before" else generate
@@ -120,14 +128,23 @@ class Evaluation:
         return [known[key] for key in keys]
 
 
+def set_aside(folder: Path, unless: str = "") -> None:
+    """Keep a folder's figures as eval.N.json and answers.N.jsonl, `unless` they are that very text."""
+    figures = folder / "eval.json"
+    if figures.exists() and figures.read_text(encoding="utf-8") != unless:
+        number = next(n for n in count(1) if not (folder / f"eval.{n}.json").exists())
+        for path in filter(Path.exists, (folder / "answers.jsonl", figures)):
+            path.replace(path.with_stem(f"{path.stem}.{number}"))
+        say(f"the earlier figures are kept in {folder / f'eval.{number}.json'}")
+
+
 def generate(setup: Setup, model: Model, examples: list[Example], samples: int, label: str) -> Groups:
     """`samples` completions of each example, or with 0 the greedy one."""
     c, rollouts = setup.config, max(samples, 1)
     prompts = [setup.encode(example) for example in examples]
     longest = max(map(len, prompts))
     sampler = setup.sampler(model, c.temperature if samples else 0.0, longest)
-    size = CACHE_PER_BUDGET * c.token_budget // (longest + rollouts * c.max_new_tokens)
-    size = max(1, min(size, LOGIT_ROWS // rollouts))
+    size = replace(setup.footprint(), longest_prompt=longest).evaluation_batch(rollouts)
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
     groups: dict[tuple[int, ...], Completions] = {}
     with tqdm(total=len(distinct), desc=label, unit="row", leave=False) as bar:

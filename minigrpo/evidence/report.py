@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -61,10 +62,15 @@ def changed_rows(folder: Path) -> dict[str, Lines]:
 
 def some_groups(folder: Path) -> list[Lines]:
     """The first, middle and last group that taught something; failing that, flat ones."""
-    samples = read_lines(folder / "samples.jsonl")
-    groups = [list(group) for _, group in groupby(samples, key=lambda line: (line["step"], line["group"]))]
-    groups = [group for group in groups if any(line["advantage"] for line in group)] or groups
-    return [groups[index] for index in sorted({0, len(groups) // 2, len(groups) - 1})] if groups else []
+
+    def groups() -> Iterator[Lines]:  # the log may be larger than memory, so it is read twice
+        samples = read_lines(folder / "samples.jsonl")
+        return (list(group) for _, group in groupby(samples, key=lambda line: (line["step"], line["group"])))
+
+    taught = [any(line["advantage"] for line in group) for group in groups()]
+    places = [place for place, did in enumerate(taught) if did] or range(len(taught))
+    chosen = {places[0], places[len(places) // 2], places[-1]} if places else set()
+    return [group for place, group in enumerate(groups()) if place in chosen]
 
 
 def plot(histories: dict[str, Lines]) -> bytes:

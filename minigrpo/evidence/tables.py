@@ -7,11 +7,15 @@ from ..errors import printable
 SIDES = ("before", "warm", "after")
 
 
+def is_share(name: str) -> bool:
+    return name.endswith(("accuracy", "_rate", "_share")) or "pass@" in name
+
+
 def number(name: str, value: float | None) -> str:
     """Shares as percentages, anything else to four figures."""
     if value is None:
         return "-"
-    return f"{value:.1%}" if name.endswith(("accuracy", "_rate", "_share")) or "pass@" in name else f"{value:.4g}"
+    return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
 
 
 def sections(results: dict[str, Any]) -> dict[str, Any]:
@@ -24,6 +28,8 @@ def headline(name: str, split: dict[str, Any]) -> str:
     rows = f"{split['rows']} rows" + f" (left out: {left_out})" * bool(left_out)
     if not split["rows"]:
         return f"{name}: {rows}"
+    if seen := split.get("trained_on"):
+        rows += f" (NOT HELD OUT: {len(seen)} of them are training rows, such as {seen[0]})"
     measure = "accuracy" if "accuracy" in split["before"] else "reward"
     figures = " -> ".join(number(measure, split[side].get(measure)) for side in SIDES if side in split)
     start = f"{name}: {measure} {figures} on {rows}"

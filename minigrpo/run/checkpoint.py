@@ -1,6 +1,7 @@
 """RUN_DIR/checkpoint: what a run needs to continue exactly.
 
-    inputs.json          the format version, a digest of each input, and which functions the caller gave `train`
+    inputs.json          the format version, digests of the inputs and prompts, where the run was, and which
+                         functions the caller gave `train`
     state.safetensors    fp32 weights and AdamW's moments, with the step in its header
 
 Random draws and the order of the data follow from (seed, step), so there is no other state.
@@ -8,22 +9,26 @@ Random draws and the order of the data follow from (seed, step), so there is no 
 
 import hashlib
 import json
+import os
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..backend.files import commit, flush, read_lines, write_atomically
+from ..backend.huggingface import save_file
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..config import Config, read_settings
 from ..errors import UserError, read_json, say
+from ..evidence.overlap import fingerprint
 from ..task import Example
 from .folder import LOGS
+from .paths import with_paths
 from .prepare import defaults
 
 FORMAT = 1
@@ -56,20 +61,43 @@ def digests(setup: Setup) -> dict[str, str]:
 def record_inputs(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> None:
     path = folder / "checkpoint" / "inputs.json"
     path.parent.mkdir(exist_ok=True)
-    if not path.exists():
-        write_atomically(
-            path, json.dumps({"format": FORMAT, "sha256": digests(setup), "functions": functions}, indent=2)
-        )
+    inputs = read_json(path) if path.exists() else {"format": FORMAT, "sha256": digests(setup), "functions": functions}
+    inputs["folder"] = str(folder.resolve())
+    inputs["prompts"] = sorted({fingerprint(example.text) for example in setup.splits["train"]})
+    write_atomically(path, json.dumps(inputs, indent=2))
+
+
+def recorded_digests(folder: Path) -> dict[str, str]:
+    inputs = folder / "checkpoint" / "inputs.json"
+    return read_json(inputs)["sha256"] if inputs.exists() else {}
+
+
+def first_changed(then: dict[str, str], now: dict[str, str]) -> str | None:
+    """The name of an input that is new or gone. An input is known by its content, wherever it is."""
+    then, now = ({k: v for k, v in side.items() if not Path(k).name.startswith(".")} for side in (then, now))
+    for one, other in ((now, then), (then, now)):
+        if surplus := Counter(one.values()) - Counter(other.values()):
+            return next(name for name, content in one.items() if content in surplus)
+    return None
+
+
+def placeless(config: Config) -> dict[str, object]:
+    """The settings, less where their files are. Digests stand for the files that have one."""
+    named = with_paths(config, lambda path: os.path.basename(path) if os.path.isabs(path) else path)
+    inputs = {key: bool(getattr(config, key)) for key in ("data", "eval_data", "db")}
+    return asdict(named) | inputs | ({"model": "a folder", "revision": None} if os.path.isabs(config.model) else {})
 
 
 def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int:
     """The step to continue after, 0 if none was saved. Refuses a run whose settings or inputs have changed."""
     config = setup.config
     began = replace(Config(**read_settings(folder / "config.yaml")), device=config.device)
-    recorded = asdict(began.filled(defaults(began, setup.task)))
-    for key, value in asdict(config).items():
-        if key not in FREE and value != recorded[key]:
-            raise UserError(f"a resumed run cannot change --{key.replace('_', '-')} from {recorded[key]} to {value}")
+    began = began.filled(defaults(began, setup.task))
+    recorded, fixed = asdict(began), placeless(began)
+    for key, value in placeless(config).items():
+        if key not in FREE and value != fixed[key]:
+            change = f"--{key.replace('_', '-')} from {recorded[key]} to {getattr(config, key)}"
+            raise UserError(f"a resumed run cannot change {change}")
     if config.precision != recorded["precision"] and not config.lora_rank:
         say(f"warning: the learning rate was set for {recorded['precision']}, and acts more strongly in fp32")
     if config.steps != recorded["steps"] and config.schedule == "linear":
@@ -83,9 +111,8 @@ def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int
             raise UserError(
                 f"{folder} began with its own {' and '.join(missing)}; resume it from Python, with the same"
             )
-        for name in {**then["sha256"], **now}:
-            if then["sha256"].get(name) != now.get(name):
-                raise UserError(f"{name} has changed since {folder} began; restore it, or start a new run")
+        if name := first_changed(then["sha256"], now):
+            raise UserError(f"{name} has changed since {folder} began; restore it, or start a new run")
     if (step := last_step(folder)) > config.steps:
         raise UserError(f"--steps {config.steps} is fewer than the {step} that {folder} has taken")
     return step
@@ -118,10 +145,9 @@ def check_holdout(folder: Path, config: Config) -> None:
     """Refuse to hold other rows out of --data than the run did: its model has trained on them."""
     if config.eval_data or not config.data:
         return
-    recorded, inputs = Config(**read_settings(folder / "config.yaml")), folder / "checkpoint" / "inputs.json"
-    changed = [f"--{key}" for key in ("data", "seed", "holdout") if getattr(config, key) != getattr(recorded, key)]
-    then = read_json(inputs)["sha256"] if inputs.exists() else {}
-    if config.data in then and then[config.data] != digest(Path(config.data)):
+    recorded, then = Config(**read_settings(folder / "config.yaml")), recorded_digests(folder)
+    changed = [f"--{key}" for key in ("seed", "holdout") if getattr(config, key) != getattr(recorded, key)]
+    if digest(Path(config.data)) not in then.values() if then else config.data != recorded.data:
         changed.append(config.data)
     if changed:
         raise UserError(
@@ -130,11 +156,19 @@ def check_holdout(folder: Path, config: Config) -> None:
         )
 
 
-def check_space(folder: Path, optimizer: Optimizer, config: Config) -> None:
+def check_base(folder: Path, base: Path) -> None:
+    """Refuse other weights than the run began from. A hub model has no digests here: its revision pins it."""
+    then = {name: content for name, content in recorded_digests(folder).items() if name.endswith(".safetensors")}
+    if then and first_changed(then, {str(path): digest(path) for path in base.glob("*.safetensors")}):
+        raise UserError(f"the weights in {base} have changed since {folder} began; give --model the original ones")
+
+
+def check_space(folder: Path, optimizer: Optimizer, config: Config, on_the_way: bool = False) -> None:
     """A checkpoint is three copies of what is trained, and its successor is whole before it goes. Then model/."""
-    overlap = 0 < config.save_every < config.steps and not (folder / "checkpoint" / "state.safetensors").exists()
+    saves_twice = on_the_way or 0 < config.save_every < config.steps
+    overlap = saves_twice and not (folder / "checkpoint" / "state.safetensors").exists()
     trained, model = (4 * sum(map(Tensor.numel, w)) for w in (optimizer.weights.values(), optimizer.model.parameters()))
-    stages = 2 if config.warm_start and not (folder / "warm").exists() else 1
+    stages = 2 if config.warm_start and not (on_the_way or (folder / "warm").exists()) else 1
     needed = (3 * trained + model) * stages + 3 * trained * overlap
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:

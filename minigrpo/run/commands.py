@@ -1,6 +1,7 @@
 """What eval.py does once its flags are read. Each function returns the exit status; only `evaluate` loads torch."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,22 +63,29 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
     if out and out != run and (out / "config.yaml").exists():
         raise UserError(f"--out {out} is the folder of another run")
     from ..evidence.evaluate import Evaluation
-    from .checkpoint import check_holdout
-    from .prepare import prepare, ranked, task_and_splits
+    from .checkpoint import check_base, check_holdout
+    from .folder import locked
+    from .prepare import on_this_machine, planned, prepare, ranked, task_and_splits
 
+    config = on_this_machine(config, run) if run else config
     task, splits = task_and_splits(config)
     splits = {name: examples for name, examples in splits.items() if name != "train"}
     if not any(splits.values()):
         raise UserError("there are no held-out rows; give --data")
+    setup = prepare(ranked(config, task), task, splits)
+    if not any(setup.splits.values()):
+        first = next(example for examples in setup.left_out.values() for example in examples)
+        raise UserError(f"no row is left to evaluate ({first.source}: {first.left_out})")
     if run:
         check_holdout(run, config)
-    evaluation = Evaluation(prepare(ranked(config, task), task, splits), rows)
+        check_base(run, setup.base)
+    planned(setup, config, training=False)
     if folder := out or run:
         folder.mkdir(parents=True, exist_ok=True)
-    with showing(task, evaluation.setup.config):
-        print(as_text({config.model: evaluation.run(folder, run and run / "model")}))
-    if folder:
-        say(f"report: {write_report([folder], folder / 'report.html')}")
+    with locked(folder) if folder else nullcontext(), showing(task, setup.config):
+        print(as_text({config.model: Evaluation(setup, rows).run(folder, run and run / "model")}))
+        if folder:
+            say(f"report: {write_report([folder], folder / 'report.html')}")
     return 0
 
 

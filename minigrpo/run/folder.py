@@ -1,31 +1,54 @@
-"""A run's folder: claiming it, the record of its settings, and cutting its logs back to a checkpoint."""
+"""A run's folder: claiming and locking it, the record of its settings, and cutting its logs back to a checkpoint."""
 
 import json
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from ..config import Config
 from ..errors import UserError
 from ..grpo import ALGORITHMS
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
+LOCK = ".lock"
 
 
 def claim(config: Config) -> Path:
     """Create the run's folder. Another run's folder is never used."""
     stem = f"runs/{Path(config.task or 'reward').stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder, number = Path(config.out or stem), 1
-    while not config.out and folder.exists():
+    if config.out:
+        refuse_used(Path(config.out))
+        Path(config.out).mkdir(parents=True, exist_ok=True)
+        return Path(config.out)
+    folder, number = Path(stem), 1
+    while True:
+        with suppress(FileExistsError):  # of two runs that start in one second, only one makes it
+            folder.mkdir(parents=True)
+            return folder
         number += 1
         folder = Path(f"{stem}-{number}")
-    refuse_used(folder)
-    folder.mkdir(parents=True, exist_ok=bool(config.out))
-    return folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system releases the lock however the process ends."""
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(f"{folder} is in use by another process; wait for it to end, or stop it") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def refuse_used(folder: Path) -> None:
-    if folder.is_file() or any(path.suffix != ".partial" for path in folder.glob("*")):
+    if folder.is_file() or any(path.suffix != ".partial" and path.name != LOCK for path in folder.glob("*")):
         raise UserError(f"--out {folder} is not empty; choose another, or continue a run with --resume {folder}")
 
 

@@ -1,7 +1,6 @@
 """Turns a config into what training and evaluation both start from. Mistakes surface here, before any weight loads."""
 
-import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,15 @@ import torch
 
 from ..backend.device import best_precision, choose_device
 from ..backend.huggingface import locate, read_architecture
+from ..backend.memory import plan
 from ..backend.setup import Setup
 from ..backend.tokenizer import Tokenizer
-from ..config import Config
-from ..errors import unknown
+from ..config import Config, read_settings
+from ..errors import UserError, say, unknown
 from ..grpo import ALGORITHMS
 from ..task import Example, Task, load_task, task_file
 from ..task.loader import showing
+from .paths import absolute, with_paths
 
 
 def task_and_splits(config: Config, task: Task | None = None) -> tuple[Task, dict[str, list[Example]]]:
@@ -32,6 +33,12 @@ def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Set
         config.revision = base.name
     read_architecture(base)  # a model that is not supported is named before its tokenizer can fail
     return Setup(config, task, base, Tokenizer(base, config.template_arguments), {}, {}).with_splits(splits)
+
+
+def planned(setup: Setup, given: Config, training: bool) -> str:
+    """Fit the token budget to the free memory, unless it was `given`. Returns the estimate, or refuses the job."""
+    setup.config.token_budget, estimate = plan(setup.footprint(), training, may_lower=given.token_budget is None)
+    return estimate
 
 
 def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
@@ -77,20 +84,22 @@ def ranked(config: Config, task: Task | type[Task]) -> Config:
 
 def resolve(config: Config, task: Task) -> Config:
     """The config with its defaults filled in, and its paths absolute."""
-    config = config.filled(defaults(config, task))
-    for key in ("model", "data", "eval_data", "db", "general"):
-        setattr(config, key, absolute(getattr(config, key)))
+    config = with_paths(config.filled(defaults(config, task)), absolute)
     if config.task and (path := task_file(config.task)):
         config.task = str(path.absolute())
-    # A bare word may be both an option's value and the name of a folder, so only names with a dot count as files.
-    config.reward = {key: absolute(value) if "." in str(value) else value for key, value in config.reward.items()}
     return config
 
 
-def absolute(value: Any) -> Any:
-    """Text that names a file, alone or as FILE:NAME, made to name it from any folder."""
-    if isinstance(value, list):
-        return [absolute(item) for item in value]
-    if isinstance(value, str) and any(map(os.path.exists, (value, value.rpartition(":")[0]))):
-        return os.path.abspath(value)
-    return value
+def on_this_machine(config: Config, run: Path) -> Config:
+    """Without the run's device, the settings that the run chose for it are chosen again."""
+    recorded = read_settings(run / "config.yaml")
+    if config.device is None or config.device == recorded.get("device"):
+        try:
+            choose_device(config.device)
+            return config
+        except UserError:
+            say(f"the run was on {config.device}, which this machine lacks")
+    elif config.device.partition(":")[0] == recorded.get("device", "").partition(":")[0]:
+        return config
+    chosen = [key for key in ("device", "precision", "token_budget") if getattr(config, key) == recorded.get(key)]
+    return replace(config, **dict.fromkeys(chosen))  # type: ignore[arg-type]

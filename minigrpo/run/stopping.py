@@ -1,41 +1,108 @@
-"""Stopping a run between two steps, and the command that continues it."""
+"""Signals that stop a run, and the command that continues it."""
 
 import os
+import shlex
 import signal
+import stat
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..backend import processes
 
+GRACE_SECONDS = 10  # for a step to end in. torchrun and job schedulers kill about 30 s after their signal.
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
-def launcher() -> list[str]:
-    """How this user starts training."""
-    script = sys.argv[0]
-    if Path(script).name != "train.py":
-        return ["minigrpo-train"]
-    return (
-        ["python", script] if processes.count() == 1 else ["torchrun", f"--nproc-per-node={processes.count()}", script]
-    )
+
+class Abandoned(KeyboardInterrupt):
+    """A signal cut a step short, at a moment when the weights were still those of the last finished one."""
+
+
+class Stop(threading.Event):
+    """Set by a first signal, which lets the step finish. A second abandons the step, where that is safe."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.urgent = False
+        self.is_safe: Callable[[], bool] | None = None
+        self.timer: threading.Timer | None = None
+
+    @contextmanager
+    def abandonable(self, is_safe: Callable[[], bool]) -> Iterator[None]:
+        try:
+            self.is_safe = is_safe
+            self.abandon_if_urgent()
+            yield
+        finally:
+            self.is_safe = None
+
+    def abandon_if_urgent(self) -> None:
+        if self.urgent and self.is_safe and self.is_safe():
+            self.is_safe = None
+            raise Abandoned
+
+    def request(self, number: int, _: object) -> None:
+        if number == getattr(signal, "SIGHUP", None):
+            leave_terminal()
+        if self.is_set():
+            self.urgent = True
+            self.abandon_if_urgent()
+            return
+        self.set()
+        with suppress(OSError):
+            os.write(2, b"\nfinishing this step, then saving; Ctrl-C again drops this step and saves at once\n")
+        if number != signal.SIGINT or int(os.environ.get("WORLD_SIZE", 1)) > 1:  # nobody is there to send a second
+            self.timer = threading.Timer(GRACE_SECONDS, interrupt_main, [number])
+            self.timer.start()
+
+
+def interrupt_main(number: int) -> None:
+    """Only a signal that is sent to the main thread wakes it from a blocking call."""
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        signal.raise_signal(number)
+
+
+def leave_terminal() -> None:
+    """Writing to a terminal that has closed raises an error, which must not get in the way of saving."""
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a request to stop after this step. A second Ctrl-C stops at once."""
-    stop = threading.Event()
-
-    def request(number: int, _: object) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        stop.set()
-        os.write(2, b"\nfinishing this step, then saving; Ctrl-C again quits without saving\n")
-
+def stop_requests() -> Iterator[Stop]:
+    """Turn Ctrl-C, SIGTERM and a closed terminal into requests to stop. Under nohup, SIGHUP stays ignored."""
+    stop = Stop()
     in_main = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    heeded = [n for n in SIGNALS if n in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, stop.request) for number in heeded if in_main}
     try:
         yield stop
     finally:
+        if stop.timer:
+            stop.timer.cancel()
+            stop.timer.join()
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def launcher() -> list[str]:
+    """This process's command line, up to the script's own flags."""
+    python, *script = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    if int(os.environ.get("WORLD_SIZE", processes.count())) == 1:
+        return [python, *script]
+    count = os.environ.get("LOCAL_WORLD_SIZE", processes.count())
+    return ["torchrun", f"--nproc-per-node={count}", *(word for word in script if word != "-u")]
+
+
+def how_to_resume(command: Sequence[str], run: Path) -> str:
+    if command:
+        return shlex.join([*command, "--resume", str(run)])
+    return (
+        f"resume it from Python, with the same arguments and out={str(run)!r}, resume=True (as flags: --resume {run})"
+    )

@@ -1,6 +1,7 @@
 """Optional copies of the metrics, in TensorBoard or Weights & Biases."""
 
 import importlib
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -9,6 +10,14 @@ from typing import Any
 
 from ..config import Config
 from ..errors import UserError
+
+
+def wandb_id(folder: Path) -> str:
+    """One for the run's whole life. A run with no record of it has it in the name of wandb's own folder."""
+    path, earlier = folder / "wandb_id", sorted(folder.glob("wandb/*run-*-*"))
+    if not path.exists():
+        path.write_text(earlier[-1].name.rpartition("-")[2] if earlier else uuid.uuid4().hex[:12])
+    return path.read_text()
 
 
 def open_tracker(
@@ -20,7 +29,8 @@ def open_tracker(
     except ImportError as error:
         raise UserError(f"--trackers {name} needs: pip install {name}") from error
     if name == "wandb":
-        run = stack.enter_context(module.init(project="minigrpo", name=folder.name, dir=folder, config=asdict(config)))
+        named = {"project": "minigrpo", "name": folder.name, "id": wandb_id(folder), "resume": "allow"}
+        run = stack.enter_context(module.init(**named, dir=folder, config=asdict(config), allow_val_change=True))
         return lambda line: run.log(line, step=line["step"])
     writer = stack.enter_context(module.SummaryWriter(folder / "tensorboard", purge_step=done + 1))
 

@@ -1,7 +1,7 @@
 """A whole run: everything around the loop of trainer.py."""
 
 import gc
-import shlex
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,15 +12,14 @@ from typing import Any
 import torch
 
 from ..backend import processes
-from ..backend.adapters import adapted, save_adapters, save_merged
-from ..backend.allocator import own_heap
+from ..backend.adapters import adapted
 from ..backend.device import DTYPES
 from ..backend.files import read_lines, write_atomically, write_lines
-from ..backend.huggingface import load_model, save_model
+from ..backend.huggingface import load_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..config import Config, read_settings
-from ..errors import RewardError, UserError, say
+from ..errors import RewardError, UserError, read_json, say
 from ..evidence.audit import audit
 from ..evidence.evaluate import Evaluation
 from ..evidence.report import write_report
@@ -32,10 +31,9 @@ from ..trainer import Trainer
 from . import checkpoint
 from .alerts import NOT_GENERALISING, clip_alerts, reward_rose
 from .collecting import Collect, resampled_groups
-from .folder import claim, record, refuse_used
-from .log import Log
-from .prepare import prepare, ranked, task_and_splits
-from .stopping import launcher, stop_requests
+from .folder import claim, locked, record, refuse_used
+from .prepare import on_this_machine, planned, prepare, ranked, task_and_splits
+from .stepping import run_steps
 from .warm import answered, hand_over, warm_trainer
 
 QUICK_AUDIT_ROWS, QUICK_AUDIT_SECONDS = 32, 10
@@ -49,33 +47,40 @@ def train(
     loss: PolicyLoss | None = None,
     collect: Collect | None = None,
     resume: bool = False,
+    command: Sequence[str] = (),
 ) -> Path:
     """Train, evaluate, and return the run's folder.
 
     `task` stands in for `config.task`. `advantages` and `loss` replace those of the algorithm: grpo.py has their forms.
     `collect` replaces `sample_and_score` of trainer.py. With `resume`, continue the run in `config.out`.
+    `command` is the command line, less its flags, that the user is told to resume with.
     """
     if config.out and not resume:
         refuse_used(Path(config.out))
     elif config.out:  # a run keeps the recipe that it began with
         began = {"lora_rank": 0} | read_settings(Path(config.out, "config.yaml"))
         config = config.filled({key: value for key, value in began.items() if key not in checkpoint.FREE})
-    task, splits = task_and_splits(config, task)
-    if resume and config.out:
-        splits = checkpoint.as_begun(Path(config.out), splits)
-    setup = prepare(ranked(config, task), task, splits)
-    given = {"advantages": advantages, "loss": loss, "collect": collect}
-    with showing(setup.task, setup.config):
-        return train_and_evaluate(setup, {name: function for name, function in given.items() if function}, resume)
-
-
-def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool) -> Path:
-    config = setup.config
-    if not setup.splits.get("train"):
-        causes = [f"{e.source}: {e.left_out}" for e in setup.left_out.get("train", [])]
-        raise UserError(f"no row is left to train on ({causes[0]})" if causes else "there is no --data to train on")
-    if resume and not config.out:
+        config = on_this_machine(config, Path(str(config.out)))
+    elif resume:
         raise UserError("resuming needs `out`, the folder of the run")
+    with ExitStack() as stack:
+        if resume and os.environ.get("RANK", "0") == "0":
+            stack.enter_context(locked(Path(str(config.out))))
+        task, splits = task_and_splits(config, task)
+        if resume:
+            splits = checkpoint.as_begun(Path(str(config.out)), splits)
+        setup = replace(prepare(ranked(config, task), task, splits), command=command)
+        if not setup.splits.get("train"):
+            causes = [f"{e.source}: {e.left_out}" for e in setup.left_out.get("train", [])]
+            raise UserError(f"no row is left to train on ({causes[0]})" if causes else "there is no --data to train on")
+        estimate = planned(setup, config, training=True)
+        given = {"advantages": advantages, "loss": loss, "collect": collect}
+        stack.enter_context(showing(setup.task, setup.config))
+        return train_and_evaluate(setup, {name: f for name, f in given.items() if f}, resume, stack, estimate)
+
+
+def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool, stack: ExitStack, estimate: str) -> Path:
+    config = setup.config
     done = checkpoint.saved_step(Path(str(config.out)), setup, list(functions)) if resume else 0
     evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
     warm_examples = answered(setup) if config.warm_start else []
@@ -84,8 +89,11 @@ def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool) ->
         leader = processes.rank() == 0
         if config.prompts_per_step < processes.count():
             raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
+        if leader:
+            say(f"{config.model} {estimate}")
         trainer = build_trainer(setup, **functions)
-        folder = processes.gather([open_folder(setup, trainer.optimizer, resume, list(functions))] if leader else [])[0]
+        opened = [open_folder(setup, trainer.optimizer, resume, list(functions), stack)] if leader else []
+        (folder,) = processes.gather(opened)
         finished = not warm_examples or run_warm_start(warm_trainer(trainer, setup, warm_examples), setup, folder)
         if finished:
             if warm_examples:
@@ -96,7 +104,10 @@ def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool) ->
     if not leader:
         return folder
 
-    if finished and evaluation:
+    if finished and (folder / "eval.json").exists():  # new steps would have set it aside
+        say(f"the run had already finished, and keeps its figures; eval.py {folder} evaluates it again")
+        print(as_text({folder.name: read_json(folder / "eval.json")}))
+    elif finished and evaluation:
         del trainer  # evaluation reads model/ back, and can use the optimiser's memory
         gc.collect()
         results = evaluation.run(folder, folder / "model")
@@ -126,11 +137,18 @@ def build_trainer(
     return Trainer(c, algorithm, examples, setup.encode, setup.score, policy, reference, sampler, optimizer, groups)
 
 
-def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Sequence[str] = ()) -> Path:
-    """Make the run's folder ready, and say what is about to happen."""
+def open_folder(
+    setup: Setup, optimizer: Optimizer, resume: bool, functions: Sequence[str] = (), stack: ExitStack | None = None
+) -> Path:
+    """Make the run's folder ready, and say what is about to happen. `stack` holds a new folder's lock."""
     config = setup.config
     checkpoint.check_space(Path(config.out or "runs"), optimizer, config)
     folder = Path(str(config.out)) if resume else claim(config)
+    if stack and not resume:
+        stack.enter_context(locked(folder))
+        refuse_used(folder)  # another process may have claimed it too, and finished
+    if resume and not any(checkpoint.last_step(stage) for stage in (folder, folder / "warm")):
+        say(f"warning: {folder} has no saved step, so the run starts over.")
     write_atomically(folder / "config.yaml", record(config))
     checkpoint.record_inputs(folder, setup, functions)
     left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
@@ -138,7 +156,7 @@ def open_folder(setup: Setup, optimizer: Optimizer, resume: bool, functions: Seq
 
     trained = f"adapters of rank {config.lora_rank}" if config.lora_rank else "all weights"
     shape = f"{config.steps} steps of {config.prompts_per_step} prompts x {config.rollouts_per_prompt} rollouts"
-    say(f"{config.model} on {config.device} in {config.precision}: {config.algorithm} on {trained}, {shape}")
+    say(f"on {config.device} in {config.precision}: {config.algorithm} on {trained}, {shape}")
     for name, examples in setup.splits.items():
         causes = "".join(f", {count} left out because {cause}" for cause, count in setup.causes(name).items())
         say(f"{name}: {len(examples)} rows{causes}")
@@ -165,58 +183,3 @@ def run_warm_start(trainer: Trainer, setup: Setup, run: Path) -> bool:
         folder.mkdir(exist_ok=True)
         say(f"warm start: {config.steps} steps of {config.prompts_per_step} of {len(trainer.examples)} right answers")
     return run_steps(trainer, replace(setup, config=replace(config, trackers=[])), folder, done, None, run)
-
-
-def export(optimizer: Optimizer, setup: Setup, folder: Path) -> None:
-    config = setup.config
-    for stale in ("eval.json", "answers.jsonl"):
-        (folder / stale).unlink(missing_ok=True)
-    if config.lora_rank:
-        save_adapters(optimizer.weights, setup.base, folder / "adapter", config.model, config.revision)
-    with own_heap(optimizer.model.device):
-        (save_merged if config.lora_rank else save_model)(optimizer.weights, setup.base, folder / "model")
-
-
-def run_steps(
-    trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None, run: Path | None = None
-) -> bool:
-    """Take the steps after `done`, then save. False if a signal ended the run early. Only the leader writes."""
-    config, leader, saved = setup.config, processes.rank() == 0, done
-    failure: UserError | None = None
-    again = shlex.join([*launcher(), "--resume", str(run or folder)])
-    with stop_requests() as stop:
-        with ExitStack() as stack:
-            log = Log(folder, setup, done, stack) if leader else None
-            try:
-                for step in trainer.steps(first=done + 1):
-                    done, held_out = step.number, {}
-                    try:
-                        if log and evaluation and config.eval_every and done % config.eval_every == 0:
-                            held_out = evaluation.glance(trainer.policy)
-                    finally:
-                        if log:
-                            log.record(step, held_out)
-                    if leader and config.save_every and done % config.save_every == 0:
-                        checkpoint.save(folder, trainer.optimizer, saved := done)
-                    if any(processes.gather([stop.is_set()])):
-                        break
-            except RewardError as error:
-                failure = error
-            except torch.OutOfMemoryError:
-                if config.updates_per_batch > 1 or processes.count() > 1:  # the weights may be part way through a step
-                    raise
-                failure = UserError("out of memory")
-        if leader and (done > saved or not config.steps):
-            checkpoint.save(folder, trainer.optimizer, done)
-        if leader and (done or not config.steps):
-            export(trainer.optimizer, setup, folder)
-        # Nobody leaves before the leader has saved: torchrun would end it.
-        stopped = any(processes.gather([stop.is_set()]))
-    if isinstance(failure, RewardError):
-        raise RewardError(f"{failure}\nThe run is saved after step {done}. Fix the reward, then: {again}") from failure
-    if failure:
-        raise UserError(f"{failure}. The run is saved after step {done}. Lower --token-budget in: {again}")
-    finished = done == config.steps and not (run and stopped)  # a warm start's last step is not the run's
-    if leader and not finished:
-        say(f"stopped and saved after {'warm-start ' * bool(run)}step {done}. To continue: {again}")
-    return finished

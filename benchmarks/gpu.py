@@ -1,0 +1,80 @@
+"""Every check that needs a GPU: python -m benchmarks.gpu
+
+It needs pytest and SciPy, and no hub or TRL. It exits 1 if a check fails.
+"""
+
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean, median
+
+import torch
+
+from minigrpo import Config, train
+from minigrpo.backend.device import best_precision
+from minigrpo.backend.fast_sampler import FastSampler
+from minigrpo.backend.files import read_lines
+from minigrpo.backend.huggingface import load_model
+from minigrpo.sampler import GroupSampler
+
+from .contenders import Workload, run_minigrpo
+from .floor import floor_seconds
+from .random_model import write_random_model
+from .speed import LENGTHS, alone
+
+TESTS = Path(__file__).parent.parent / "tests"
+
+
+def graph_agrees(model: Path, device: str, lengths: tuple[int, int]) -> bool:
+    """In fp32, where rounding seldom changes which token is the likeliest."""
+    loaded, (prompt_tokens, new_tokens) = load_model(model, device), lengths
+    prompts = torch.randint(1, 27, (8, prompt_tokens), generator=torch.Generator().manual_seed(0)).tolist()
+    graph, eager = (kind(loaded, (), new_tokens, 0.0, 2048)(prompts, 2, [0]) for kind in (FastSampler, GroupSampler))
+    same = sum(ours == theirs for ours, theirs in zip(graph, eager, strict=True))
+    print(f"graph and eager give the same tokens for {same} of {len(prompts)} prompts", flush=True)
+    return same == len(prompts)
+
+
+def learns(device: str) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run([sys.executable, TESTS / "tiny.py", f"{scratch}/tiny"], check=True)
+        toy = Config(task=str(TESTS / "toy.py"), model=f"{scratch}/tiny", device=device, steps=30, eval_examples=0)
+        toy.out = f"{scratch}/run"
+        rewards = [line["reward"] for line in read_lines(train(toy) / "metrics.jsonl")]
+    print(f"the toy task's reward went from {rewards[0]:.2f} to {fmean(rewards[-5:]):.2f}", flush=True)
+    return fmean(rewards[-5:]) > 0.8
+
+
+def time_a_step(model: Path, device: str, prompts: int, lengths: tuple[int, int], rank: int) -> None:
+    workload = Workload(model, device, best_precision(torch.device(device)), prompts, *lengths, 4, lora_rank=rank)
+    timing, floor = alone(run_minigrpo, workload), sum(alone(floor_seconds, workload))
+    step = median(timing.steps[1:])
+    print(
+        f"{prompts} x 8 in {workload.precision}, rank {rank}: {step:.3g} s a step ({median(timing.sampling[1:]):.3g} s"
+        f" sampling), {step / floor:.1f} times the floor; peak {timing.peak_bytes / 1e9:.1f} GB,"
+        f" estimated {timing.estimated_bytes / 1e9:.1f}",
+        flush=True,
+    )
+
+
+def main() -> int:
+    if not torch.cuda.is_available():
+        sys.exit("this needs a CUDA GPU, and torch finds none")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    names = ["cuda", "sampler", "trainer"] + ["adapters"] * bool(find_spec("peft"))
+    files = [TESTS / f"test_{name}.py" for name in names]
+    passed = [
+        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "cuda and not pretended", *files]).returncode == 0
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        model = alone(write_random_model, Path(scratch))
+        passed += [alone(graph_agrees, model, "cuda", LENGTHS["sql"]), alone(learns, "cuda")]
+        for rank in (32, 0):
+            time_a_step(model, "cuda", 16, LENGTHS["sql"], rank)
+    return int(not all(passed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
