@@ -1,6 +1,8 @@
 """The two commands. Each reads flags and makes one call; torch is imported only on the way to a model."""
 
 import argparse
+import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any, NoReturn, get_origin
 from .backend.allocator import tune_allocator
 from .config import Config, parse_yaml, read_settings
 from .errors import UserError, is_out_of_memory, say, unknown
-from .run.commands import audit_reward, compare_runs, evaluate, rescore
+from .run.commands import ask, audit_reward, compare_runs, evaluate, rescore
 from .run.paths import relocated
 
 
@@ -46,7 +48,7 @@ def mapping(flag: str, items: list[str]) -> dict[str, Any]:
         key, equals, value = item.partition("=")
         if equals and key.replace("-", "_").isidentifier():
             result[key.replace("-", "_")] = parse_yaml(value, f"{flag} {item}")
-        elif flag == "--reward" and ".py" in item and not item.startswith("{"):
+        elif flag == "--reward" and re.fullmatch(r"[^{].*\.py.*|[\w.]+:\w+", item):
             result.setdefault("functions", []).append(item)
         elif isinstance(whole := parse_yaml(item, f"{flag} {item}"), dict):
             result |= whole
@@ -116,13 +118,15 @@ def train_command(argv: Sequence[str] | None, **functions: Any) -> int:
 
 @command
 def eval_command(argv: Sequence[str] | None) -> int:
-    parser = Parser("Evaluate a run or a model, or try a reward with no model. Here --data is what to evaluate on.")
+    parser = Parser("Evaluate or ask a run or a model, or try a reward alone. Here --data is what to evaluate on.")
     parser.add_argument(
         "runs", metavar="RUN_DIR", type=Path, nargs="*", default=[], help="one run; or several to compare"
     )
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--rescore", action="store_true", help="score the `completion` of each row of --data")
     modes.add_argument("--audit", action="store_true", help="try to cheat the reward; exit 1 if that works")
+    modes.add_argument("--ask", nargs="?", metavar="QUESTION", help="answer it; with none, each line of stdin")
+    parser.add_argument("--json", action="store_true", help="with --ask, print one JSON object for each question")
     flags = parser.flags(argv)
     runs = flags["runs"]
     if len(runs) > 1:
@@ -132,6 +136,11 @@ def eval_command(argv: Sequence[str] | None) -> int:
             )
         return compare_runs(runs, Path(flags.get("out", ".")))
     config = configure(flags, *runs)
+    if "ask" in flags:
+        questions = filter(None, map(str.strip, sys.stdin)) if flags["ask"] is None else [flags["ask"]]
+        return ask(config, runs[0] if runs else None, questions, "json" in flags)
+    if "json" in flags:
+        raise UserError("--json goes with --ask")
     if "rescore" in flags:
         return rescore(config)
     if "audit" in flags:

@@ -1,8 +1,11 @@
 """Every setting, with its default, its help and its check. This gives the flags, the YAML file and a run's record."""
 
+import json
 import math
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -27,7 +30,9 @@ class Config:
 
     # What to train, on what
     task: str = setting(None, "a module in rewards/ (sql, json), or the path of your own")
-    reward: dict[str, Any] = setting({}, "an option of the task as KEY=VALUE, or a reward function as FILE.py:NAME")
+    reward: dict[str, Any] = setting(
+        {}, "an option of the task as KEY=VALUE, or a function as FILE.py:NAME or MODULE:NAME"
+    )
     model: str = setting("ibm-granite/granite-4.0-350m", "a Hugging Face folder or hub name")
     revision: str | None = setting(None, "a commit or branch on the hub (default: main; the default model is pinned)")
     template_arguments: dict[str, Any] = setting({}, "for the chat template, as KEY=VALUE: enable_thinking=false")
@@ -84,7 +89,15 @@ class Config:
     warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
     warm_learning_rate: float = setting(None, "and their peak rate (default: adapters 4e-4, else 2e-5)", least=0)
 
+    # Prompts and answers
+    columns: dict[str, Any] = setting({}, "the data's name for a column that the task reads: prompt=question")
+    system: str | None = setting(None, "a system message for every prompt, which makes plain prompts into chats")
+    raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
+    prompt_version: int = setting(None, "1 leaves CHECK out of a schema, as a stored run may need", least=1, most=2)
+    retry: bool = setting(False, "in evaluation, also measure answering as --ask does, with retries")
+
     def __post_init__(self) -> None:
+        self.data, self.eval_data = as_file(self.data, "data"), as_file(self.eval_data, "eval_data")
         self.reward = reward_options(self.reward)
         check(self, "--{flag}")
         if not self.steps and not self.warm_start:
@@ -106,6 +119,23 @@ class Config:
         return yaml.safe_dump(asdict(self) | {"out": None}, sort_keys=False)
 
 
+@cache
+def rows_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="minigrpo-")
+
+
+def as_file(rows: Any, name: str) -> Any:
+    """Rows given from Python, as a list of dicts or a `Dataset`, become a file, which a run copies into its folder."""
+    if isinstance(rows, str) or not isinstance(rows, Iterable):
+        return rows
+    rows = list(rows)
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise UserError(f"{name} must be a path, a list of dicts, or one split of a Dataset")
+    path = Path(tempfile.mkdtemp(dir=rows_folder().name), f"{name}.jsonl")
+    path.write_text("".join(json.dumps(dict(row), default=str) + "\n" for row in rows))
+    return path
+
+
 def reward_options(value: Any) -> Any:
     """`reward: my.py:fn`, or a list of such, is short for `reward: {functions: [...]}`."""
     return {"functions": value} if isinstance(value, str | list) else value
@@ -124,6 +154,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold `key: value` lines")
     settings = {str(key).lower().replace("-", "_"): value for key, value in settings.items() if value is not None}
+    if {"template_arguments", "token_budget", "trackers"} <= settings.keys() and "raw_prompts" not in settings:
+        settings.setdefault("prompt_version", 1)  # a run's record lists every setting, so this one is an early run's
     try:
         config = build(Config, settings, "setting")
     except UserError as error:

@@ -9,9 +9,11 @@ import pytest
 import torch
 from conftest import ROOT, lines
 from test_trainer import flat_gradient
+from tiny import EOS
 
 from examples import plain_grpo, serve, trl_rewards
 from minigrpo import Example, Score, train
+from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.trainer import Group
 
 COMMANDS = [
@@ -38,15 +40,13 @@ def test_the_last_number_is_the_answer_to_a_sum():
     assert trl_rewards.right(completions, answer=[-2] * 3) == [1, 0, 0]
 
 
-def test_serving_retries_until_an_answer_is_valid_and_else_gives_none(config, monkeypatch):
+def test_serving_gives_a_valid_answer_or_none(config, monkeypatch):
     data = str(ROOT / "tests" / "cases" / "tickets.jsonl")
     label = serve.labeller(train(config(task="json", data=data, steps=1, max_new_tokens=1)))
     assert label("Help.") is None
     valid = json.dumps({"action": "reply", "category": "billing", "priority": 2})
-    answers = iter(["Sure!", valid.replace("2", "9"), valid])
-    monkeypatch.setattr(
-        "minigrpo.backend.fast_sampler.FastSampler.__call__", lambda *_: [[list(next(answers).encode())]]
-    )
+    answers = iter([["Sure!"], [valid.replace("2", "9"), valid]])
+    monkeypatch.setattr(FastSampler, "__call__", lambda *_: [[[*text.encode(), EOS] for text in next(answers)]])
     assert label("Help.") == valid
 
 

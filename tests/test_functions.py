@@ -20,7 +20,7 @@ def scores(*functions, **options):
 def test_a_function_gets_trls_arguments_for_plain_and_chat_prompts():
     seen = {}
     scores(lambda **arguments: seen.update(arguments) or [0, 0])
-    assert seen == {
+    assert seen.pop("log_metric") and seen == {
         "prompts": ["plain", CHAT],
         "completions": ["a", [{"role": "assistant", "content": "b"}]],
         "completion_ids": [[], []],

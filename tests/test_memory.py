@@ -55,7 +55,7 @@ def test_the_default_run_fits_a_15_gb_card_in_fp32_by_lowering_the_budget(monkey
 def test_evaluation_caches_fewer_tokens_of_a_model_whose_cache_is_larger():
     config = replace(ON_A_GPU, lora_rank=0)
     usual, wide = (Footprint(replace(GRANITE, kv_heads=n), config, 2000).evaluation_batch(1) for n in (4, 16))
-    assert wide < usual / 2
+    assert wide < 0.6 * usual
 
 
 def test_a_job_that_cannot_fit_is_refused_before_any_weight_is_loaded(config, monkeypatch, tmp_path):

@@ -42,5 +42,5 @@ def test_two_runs_stand_side_by_side_and_the_tables_need_no_matplotlib(commands,
     monkeypatch.setattr(report, "find_spec", lambda name: None)
     a, b = (train(config(steps=1, eval_examples=4, out=tmp_path / name)) for name in "ab")
     result, page = commands.eval(a, b, "--out", tmp_path), Page(tmp_path / "comparison.html")
-    assert all(f"{run} after" in text for run in (a, b) for text in (result.out, page.text))
+    assert all(str(run) in text and "needs seeds" in text for run in (a, b) for text in (result.out, page.text))
     assert "table" in page.tags and "img" not in page.tags

@@ -60,6 +60,7 @@ def prepacked(model: nn.Module) -> Iterator[None]:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and can_prepack(layer.weight)]
+    layers = [layer for layer in layers if "forward" not in vars(layer)]  # an outer block has packed the others
     try:
         for layer in layers:
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)

@@ -2,11 +2,14 @@
 
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import takewhile
 
 import torch
+from torch import Tensor
 
 from ..batch import Ids
+from ..model import Cache
 from ..sampler import GroupSampler, State
 from .allocator import own_heap
 from .device import cuda_graph, prepacked
@@ -67,6 +70,40 @@ class FastSampler(GroupSampler):
                 break
             replay()
         return state
+
+
+@dataclass(eq=False)
+class RememberingSampler(FastSampler):
+    """For one prompt at a time, on weights that never change: what it shares with the last is not computed again."""
+
+    last: Ids = field(default_factory=list, init=False)
+    entries: Tensor | None = field(default=None, init=False)  # the cache of `last`
+
+    @classmethod
+    def like(cls, other: FastSampler) -> "RememberingSampler":
+        return cls(**{f.name: getattr(other, f.name) for f in fields(other) if f.init})
+
+    @torch.no_grad()
+    def remember(self, prompt: Ids) -> None:
+        self.prefill(self.allocate(1, 1, len(prompt)), [prompt], [0])
+
+    def prefill(self, state: State, prompts: Sequence[Ids], seed: Sequence[int]) -> None:
+        (prompt,), forward = prompts, self.model.forward
+        known = sum(takewhile(bool, map(int.__eq__, self.last, prompt[:-1])))
+
+        def the_rest(tokens: Tensor, positions: Tensor, mask: Tensor, cache: Cache) -> Tensor:
+            if self.entries is not None:
+                cache.entries[..., :known, :] = self.entries[..., :known, :]
+            rest = Cache(cache.entries, cache.slots[known:])
+            hidden = forward(tokens[:, known:], positions[:, known:], mask[:, known:], rest)
+            self.last, self.entries = prompt, cache.entries
+            return torch.nn.functional.pad(hidden, (0, 0, known, 0))
+
+        vars(self.model)["forward"] = the_rest
+        try:
+            super().prefill(state, prompts, seed)
+        finally:
+            del vars(self.model)["forward"]
 
 
 def drop_finished(state: State) -> None:

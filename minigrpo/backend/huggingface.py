@@ -3,13 +3,14 @@
 import json
 import shutil
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -31,10 +32,14 @@ def locate(model: str, revision: str | None = None) -> Path:
         return Path(model)
     try:
         patterns = ["config.json", "model*.safetensors*", *COMPANIONS]
-        return Path(snapshot_download(model, revision=revision or REVISIONS.get(model), allow_patterns=patterns))
+        folder = Path(snapshot_download(model, revision=revision or REVISIONS.get(model), allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = " ".join(str(error).split())  # its last line may be the advice to log in
         raise UserError(f"--model {model} is not a folder, and the hub did not provide it: {cause}") from error
+    if model not in REVISIONS:
+        with suppress(Exception):  # its card names its licence, which is no reason to stop
+            hf_hub_download(model, "README.md", revision=folder.name, etag_timeout=2)
+    return folder
 
 
 def read_architecture(folder: Path) -> Architecture:

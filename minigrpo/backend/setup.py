@@ -49,7 +49,8 @@ class Setup:
                     setup.splits[name].append(example)
                     setup.longest_prompt = max(setup.longest_prompt, length + opening)
                 else:
-                    cause = f"too long: over the limit of {limit} tokens (--max-prompt-tokens)" if length else "empty"
+                    size = f"{length} tokens, over the limit of {limit} (--max-prompt-tokens)"
+                    cause = f"too long: {size}. {self.task.shorter_prompts}".rstrip(". ") if length else "empty"
                     setup.left_out[name].append(replace(example, left_out=f"the prompt is {cause}"))
         return setup
 
@@ -75,6 +76,10 @@ class Setup:
 
     def has_stop_text(self, ids: Ids) -> bool:
         return bool(self.config.stop_text) and self.config.stop_text in self.tokenizer.decode(ids)
+
+    def ended(self, ids: Ids) -> bool:
+        """False if the completion was cut off."""
+        return ids[-1] in self.tokenizer.stop_ids or self.has_stop_text(ids)
 
     def encode(self, example: Example) -> Ids:
         """The answer's opening counts as prompt: it is computed once a group, and never sampled or trained on."""

@@ -16,13 +16,15 @@ from .templates import compile_template
 
 # Stands inside special tokens that a user typed, while the template runs. Unicode reserves it for such internal use.
 DISARM = "\ufdd0"
+OPEN_END = "\ufdd1"  # reserved too; marks where a message is cut, before the template closes it
 # Rendered, this shows what a template puts after an assistant's message.
 MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": DISARM}]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, template_arguments: Mapping[str, Any] | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, template_arguments: Mapping[str, Any] | None = None, raw: bool = False) -> None:
+        """With `raw`, special tokens in a plain prompt are special."""
+        self.folder, self.raw = folder, raw
         source = read_text(folder / "tokenizer.json")
         try:
             self.backend = load_backend(source)
@@ -60,9 +62,12 @@ class Tokenizer:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Ids of a chat, ready for the assistant's turn; or of a plain string, which gets no template."""
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and not self.is_raw(prompt):
             return self.encode_texts([prompt], add_start=True)[0].ids
         return self.encode_pieces(self.pieces(prompt), opens=True)
+
+    def is_raw(self, prompt: str) -> bool:
+        return self.raw and self.special_pattern.search(prompt) is not None
 
     def continuation(self, text: str) -> list[int]:
         """Ids of text that follows a prompt."""
@@ -70,7 +75,7 @@ class Tokenizer:
 
     def closing(self, prompt: Prompt) -> list[int]:
         """The stop token for an answer to this prompt: the end of a turn in a chat, and else EOS."""
-        end = None if isinstance(prompt, str) else self.end_of_turn()
+        end = None if isinstance(prompt, str) and not self.is_raw(prompt) else self.end_of_turn()
         return self.stops[:1] if end is None else [end]
 
     def next_turn(self, completion: Sequence[int], message: str) -> list[int]:
@@ -92,7 +97,7 @@ class Tokenizer:
             opening = count((piece for pieces in chats for piece in pieces[:1]), opens=True)
             later = count((piece for pieces in chats for piece in pieces[1:]), opens=False)
             for prompt, pieces in zip(prompts[start : start + 1024], chats, strict=True):
-                length = len(self.encode("")) if isinstance(prompt, str) else 0
+                length = len(self.encode("")) if isinstance(prompt, str) and not self.is_raw(prompt) else 0
                 for n, piece in enumerate(pieces):
                     length += 1 if isinstance(piece, int) else (later if n else opening).get(piece, limit + 1)
                 yield length
@@ -100,8 +105,12 @@ class Tokenizer:
     def pieces(self, prompt: Prompt) -> list[int | str]:
         """Special tokens' ids and the text between. Only the template makes them: in a message they are text."""
         if isinstance(prompt, str):
-            return [prompt]
-        return self.split(self.render([m | {"content": self.disarm(m["content"])} for m in prompt], True))
+            return self.split(prompt) if self.is_raw(prompt) else [prompt]
+        chat = [{"content": ""} | self.disarm(message) for message in prompt]
+        if chat and chat[-1]["role"] == "assistant":  # the model goes on with this message
+            chat[-1]["content"] += OPEN_END
+            return self.split(self.render(chat, False).rpartition(OPEN_END)[0])
+        return self.split(self.render(chat, True))
 
     def split(self, rendered: str) -> list[int | str]:
         return [self.special.get(p, p.replace(DISARM, "")) for p in self.special_pattern.split(rendered) if p]
@@ -129,8 +138,13 @@ class Tokenizer:
             return backend.encode_batch(texts, add_special_tokens=add_start, encode_special_tokens=True)
         return backend.encode_batch_fast(texts, add_special_tokens=add_start)
 
-    def disarm(self, text: str) -> str:
-        return self.special_pattern.sub(lambda match: DISARM.join(match[0]), text)
+    def disarm(self, text: Any) -> Any:
+        """Text, or a message with all the text in it. A message's null fields are left out."""
+        if isinstance(text, dict):
+            return {key: self.disarm(value) for key, value in text.items() if value is not None or "role" not in text}
+        if isinstance(text, list):
+            return list(map(self.disarm, text))
+        return self.special_pattern.sub(lambda match: DISARM.join(match[0]), text) if isinstance(text, str) else text
 
     def render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
         if self.template is None:

@@ -24,7 +24,9 @@ from .audit import best_constant
 from .comparison import both_correct, change, describe
 from .general import general_task
 from .overlap import fingerprint, training_prompts
+from .retry import RETRIES, checked_answers, vote
 from .stats import interval
+from .tables import RETRY
 
 Groups = list[Completions]  # one for each prompt
 
@@ -38,7 +40,8 @@ class Evaluation:
         self.trained_on: set[str] = set()
         config, self.general = setup.config, None
         if (task := general_task(config)) and setup.tokenizer.template:
-            config = replace(config, max_new_tokens=task.max_new_tokens, samples=0, answer_opening="", stop_text="")
+            config = replace(config, max_new_tokens=task.max_new_tokens, samples=0, retry=False)
+            config = replace(config, answer_opening="", stop_text="")
             self.general = replace(setup, config=config, task=task).with_splits(task.splits())
 
     def run(self, folder: Path | None, trained: Path | None = None) -> dict[str, Any]:
@@ -95,6 +98,9 @@ class Evaluation:
             result[side]["top_answer_share"] = top_answer_share(scores[side], texts)
             for line, text, s in zip(lines, texts, scores[side], strict=True):
                 line[side] = {"completion": text, "reward": s.reward, "verdict": s.verdict, "reason": s.reason}
+            if setup.config.retry and "accuracy" in result[side]:
+                right = retried(setup, model, examples, groups, scores[side], f"{name}, {side}, retries")
+                result[side][RETRY], result["intervals"][side][RETRY] = sum(right) / len(right), interval(right)
             if samples and "accuracy" in result[side]:
                 tries = setup.score(examples, draw(setup, model, examples, samples, f"{name}, {side}, sampled"))
                 passed, key = [any(score.verdict == "correct" for score in group) for group in tries], f"pass@{samples}"
@@ -136,6 +142,20 @@ def set_aside(folder: Path, unless: str = "") -> None:
         for path in filter(Path.exists, (folder / "answers.jsonl", figures)):
             path.replace(path.with_stem(f"{path.stem}.{number}"))
         say(f"the earlier figures are kept in {folder / f'eval.{number}.json'}")
+
+
+def retried(
+    setup: Setup, model: Model, examples: list[Example], greedy: Groups, scores: list[Score], label: str
+) -> list[bool]:
+    """For each row, whether --ask's way of answering gets it right."""
+    answers = checked_answers(setup, examples, [group[0] for group in greedy])
+    right = [answer.ok and score.verdict == "correct" for answer, score in zip(answers, scores, strict=True)]
+    failed = [n for n, answer in enumerate(answers) if not answer.ok]
+    groups = generate(setup, model, [examples[n] for n in failed], RETRIES, label) if failed else []
+    for n, group in zip(failed, groups, strict=True):
+        if voted := vote(setup, examples[n], group):
+            right[n] = setup.score([examples[n]], [[voted[0]]])[0][0].verdict == "correct"
+    return right
 
 
 def generate(setup: Setup, model: Model, examples: list[Example], samples: int, label: str) -> Groups:

@@ -1,6 +1,7 @@
 """General ability: short items that code can check and that no task trains on."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from ..config import Config
@@ -51,4 +52,4 @@ class GeneralAbility(Task):
 
 
 def general_task(config: Config) -> GeneralAbility | None:
-    return None if config.general == "none" else GeneralAbility(config)
+    return None if config.general == "none" else GeneralAbility(replace(config, columns={}))

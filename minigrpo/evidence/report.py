@@ -13,7 +13,8 @@ import jinja2
 
 from ..backend.files import read_lines, write_atomically
 from ..errors import read_json
-from .tables import by_section, headlines, table
+from .pooling import comparisons, legend, pooled
+from .tables import headline, sections, table
 
 EXAMPLES = 5  # of fixed rows, and of broken ones
 SMOOTHING = 10  # steps in a running mean
@@ -22,23 +23,31 @@ Lines = list[dict[str, Any]]
 
 
 def write_report(folders: list[Path], path: Path) -> Path:
-    runs = {str(folder) if len(folders) > 1 else folder.resolve().name: folder for folder in folders}
-    results = {name: read_json(f / "eval.json") for name, f in runs.items() if (f / "eval.json").exists()}
-    histories = {name: lines for name, f in runs.items() if (lines := list(read_lines(f / "metrics.jsonl")))}
+    """One run in detail, or several pooled over their seeds."""
+    parts: list[dict[str, Any]]
+    if len(folders) > 1:
+        pools = pooled(folders)
+        title, notes = " and ".join(pool.name for pool in pools), legend(pools)
+        histories = {pool.name: mean_history([run.folder for run in pool.runs]) for pool in pools}
+        parts = [
+            {"name": sentences[0], "headlines": [(text, {}) for text in sentences[1:]], "table": rows}
+            for rows, sentences in comparisons(pools).values()
+        ]
+    else:
+        (folder,), notes = folders, []
+        title, figures = folder.resolve().name, folder / "eval.json"
+        histories = {title: mean_history(folders)}
+        parts = [
+            {"name": name, "headlines": [(headline(name, part), part.get("change", {}))], "table": table({title: part})}
+            | {"constant": part.get("constant_answer")}
+            for name, part in (sections(read_json(figures)) if figures.exists() else {}).items()
+        ]
+    histories = {name: history for name, history in histories.items() if history}
     jinja = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = jinja.get_template("report.html").render(
-        title=" and ".join(runs),
-        sections=[
-            {
-                "name": name,
-                "headlines": list(
-                    zip(headlines(name, parts), [p.get("change", {}) for p in parts.values()], strict=True)
-                ),
-                "table": table(parts),
-                "constants": {part["constant_answer"] for part in parts.values() if "constant_answer" in part},
-            }
-            for name, parts in by_section(results).items()
-        ],
+        title=title,
+        notes=notes,
+        sections=parts,
         trained=bool(histories),
         plot=base64.b64encode(plot(histories)).decode() if histories and find_spec("matplotlib") else None,
         smoothing=SMOOTHING,
@@ -47,6 +56,15 @@ def write_report(folders: list[Path], path: Path) -> Path:
     )
     write_atomically(path, page)
     return path
+
+
+def mean_history(folders: list[Path]) -> Lines:
+    """Each step's metrics, averaged over the runs that have them."""
+    history = []
+    for lines in zip(*(read_lines(folder / "metrics.jsonl") for folder in folders), strict=False):
+        values = {key: [line[key] for line in lines if line.get(key) is not None] for line in lines for key in line}
+        history.append({key: fmean(some) if some else None for key, some in values.items()})
+    return history
 
 
 def changed_rows(folder: Path) -> dict[str, Lines]:

@@ -5,6 +5,7 @@ from typing import Any
 from ..errors import printable
 
 SIDES = ("before", "warm", "after")
+RETRY = "with_retry_accuracy"
 
 
 def is_share(name: str) -> bool:
@@ -34,8 +35,11 @@ def headline(name: str, split: dict[str, Any]) -> str:
     figures = " -> ".join(number(measure, split[side].get(measure)) for side in SIDES if side in split)
     start = f"{name}: {measure} {figures} on {rows}"
     if "warm" in split:
-        return f"{start}. The warm start: {verdict(split['warm_change'])}. GRPO: {verdict(split['grpo_change'])}"
-    return f"{start}: {verdict(split['change'])}" if "change" in split else start
+        start += f". The warm start: {verdict(split['warm_change'])}. GRPO: {verdict(split['grpo_change'])}"
+    elif "change" in split:
+        start += f": {verdict(split['change'])}"
+    retries = " -> ".join(number(RETRY, split[side][RETRY]) for side in SIDES if RETRY in split.get(side, {}))
+    return f"{start}. Not greedy, but with retry: {retries}" if retries else start
 
 
 def verdict(change: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ from statistics import fmean, median
 from typing import Any
 
 from ..config import Config
-from ..evidence.stats import normal_interval
+from ..evidence.stats import detectable_gain, normal_interval
 from ..grpo import ALGORITHMS
 
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
@@ -30,6 +30,18 @@ NOT_GENERALISING = (
     "the training reward is rising but held-out accuracy is not. Read samples.jsonl for a cheat, run eval.py --audit,"
     " or add more varied rows"
 )
+
+
+def power(rows: int) -> str:
+    """How large a gain this many held-out rows can detect."""
+    gain = detectable_gain(rows) if rows else 2
+    size = "no gain, however large" if gain > 1 else f"a gain of about {100 * gain:.0f} points or more"
+    if gain <= 0.2:
+        return f"{rows} held-out rows can detect {size}"
+    return (
+        f"warning: {rows} held-out rows can detect {size}. To detect 15 points takes about 90: write more rows,"
+        " raise --holdout or --eval-examples, or give --eval-data."
+    )
 
 
 def clip_alerts(config: Config) -> Iterator[str]:

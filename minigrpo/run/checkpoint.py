@@ -34,7 +34,7 @@ from .prepare import defaults
 FORMAT = 1
 # Settings that a resumed run may change: they leave alone what is being optimised.
 FREE = {"steps", "out", "device", "precision", "token_budget", "compile", "save_every", "trackers", "validation"}
-FREE |= {"eval_examples", "eval_every", "samples", "general"}
+FREE |= {"eval_examples", "eval_every", "samples", "general", "retry"}
 
 
 def digest(path: Path) -> str:

@@ -1,20 +1,25 @@
-"""What eval.py does once its flags are read. Each function returns the exit status; only `evaluate` loads torch."""
+"""What eval.py does once its flags are read. Each returns the exit status; only those that need a model load torch."""
 
 import json
+import textwrap
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..config import Config
-from ..errors import UserError, printable, read_json, say
+from ..errors import UserError, printable, say
 from ..evidence.audit import audit
+from ..evidence.pooling import comparisons, legend, pooled
 from ..evidence.report import write_report
-from ..evidence.tables import as_text
-from ..task import Score, Task, load_task
-from ..task.loader import own_defaults, showing
+from ..evidence.tables import aligned, as_text
+from ..task import Answer, Score, Task, load_task
+from ..task.loader import own_defaults, showing, with_system
 from ..task.scoring import checked_scores
 
 AUDIT_ROWS = 200
+SHOWN_ROWS, SHOWN_WIDTH = 20, 60  # of a result's table, and of one of its cells
 
 
 def without_model(config: Config) -> Task:
@@ -33,7 +38,7 @@ def rescore(config: Config) -> int:
     for row in rows:
         if "completion" not in row or isinstance(row["completion"], list | dict):
             raise row.error("--rescore needs a `completion`, as text")
-    examples = task.examples(rows)
+    examples = with_system(task.examples(rows), config)
     for start in range(0, len(examples), 256):
         part = examples[start : start + 256]
         usable = [example for example in part if not example.left_out]
@@ -51,7 +56,7 @@ def audit_reward(config: Config) -> int:
     examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
     if not examples:
         raise UserError("no row is left to audit")
-    print(printable(result := audit(task, examples, AUDIT_ROWS)))
+    print(printable(result := audit(task, with_system(examples, config), AUDIT_ROWS)))
     return 1 if result.failures else 0
 
 
@@ -89,11 +94,41 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
     return 0
 
 
+def ask(config: Config, run: Path | None, questions: Iterable[str], as_json: bool) -> int:
+    from .asking import Assistant
+
+    assistant, status = Assistant(config, run), 0
+    for question in questions:
+        answer = assistant.ask(question)
+        status |= not answer.ok
+        if as_json:
+            fields = {"answer": answer.answer, "ok": answer.ok, "reason": answer.reason}
+            result = {"columns": answer.columns, "rows": answer.rows} if answer.columns is not None else {}
+            print(json.dumps(fields | result, default=bytes.hex), flush=True)
+        else:
+            print(printable(shown(answer)), flush=True)
+    return status
+
+
+def shown(answer: Answer) -> str:
+    if answer.answer is None:
+        return f"no answer: {answer.reason}"
+    if answer.columns is None or answer.rows is None:
+        return answer.answer
+    cells = [["NULL" if value is None else str(value) for value in row] for row in answer.rows[:SHOWN_ROWS]]
+    lines = [[" ".join(cell.split()) for cell in row] for row in (answer.columns, *cells)]
+    table = aligned([[cell[:SHOWN_WIDTH] + "…" * (len(cell) > SHOWN_WIDTH) for cell in row] for row in lines])
+    count = f"the first {len(cells)} of " * (len(answer.rows) > len(cells)) + f"{len(answer.rows)} row"
+    notes = "; ".join(filter(None, [count + "s" * (len(answer.rows) != 1), answer.reason]))
+    return f"{answer.answer}\n{table}\n({notes})\n"
+
+
 def compare_runs(runs: list[Path], out: Path) -> int:
-    for run in runs:
-        if not (run / "eval.json").is_file():
-            raise UserError(f"{run} has no eval.json; evaluate it alone first")
-    print(as_text({str(run): read_json(run / "eval.json") for run in runs}))
+    pools, wrap = pooled(runs), partial(textwrap.fill, width=120, subsequent_indent="  ")
+    blocks = ["\n".join(map(wrap, legend(pools)))]
+    for table, (title, *notes) in comparisons(pools).values():
+        blocks.append("\n".join([title, aligned(table), *map(wrap, notes)]))
+    print(printable("\n\n".join(blocks)))
     out.mkdir(parents=True, exist_ok=True)
     say(f"report: {write_report(runs, out / 'comparison.html')}")
     return 0

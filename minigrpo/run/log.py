@@ -44,8 +44,7 @@ class Log:
             "replaced_share": fmean(group.replaces is not None for group in step.groups),
             "all_wrong_share": fmean(all(s.verdict not in ("correct", "") for s in group.scores) for group in drawn),
             "completion_length": fmean(map(len, completions)),
-            "cut_off_share": 1
-            - fmean(c[-1] in setup.tokenizer.stop_ids or setup.has_stop_text(c) for c in completions),
+            "cut_off_share": 1 - fmean(map(setup.ended, completions)),
             "top_answer_share": top_answer_share(scores, [setup.decode(ids) for ids in completions]),
             **{f"verdict/{verdict}": count / len(scores) for verdict, count in sorted(verdicts.items())},
         }

@@ -15,7 +15,7 @@ from ..config import Config, read_settings
 from ..errors import UserError, say, unknown
 from ..grpo import ALGORITHMS
 from ..task import Example, Task, load_task, task_file
-from ..task.loader import showing
+from ..task.loader import showing, with_system
 from .paths import absolute, with_paths
 
 
@@ -23,7 +23,7 @@ def task_and_splits(config: Config, task: Task | None = None) -> tuple[Task, dic
     """Load the task, unless it is given, and read its rows. It sees the same settings as it will on a resume."""
     task = task or load_task(config, lambda kind: defaults(ranked(config, kind), kind))
     with showing(task, resolve(ranked(config, task), task)):
-        return task, task.splits()
+        return task, {name: with_system(examples, config) for name, examples in task.splits().items()}
 
 
 def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Setup:
@@ -32,7 +32,13 @@ def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Set
     if not Path(config.model).is_dir():
         config.revision = base.name
     read_architecture(base)  # a model that is not supported is named before its tokenizer can fail
-    return Setup(config, task, base, Tokenizer(base, config.template_arguments), {}, {}).with_splits(splits)
+    tokenizer = Tokenizer(base, config.template_arguments, config.raw_prompts)
+    plain = (e for examples in splits.values() for e in examples if isinstance(e.messages, str))
+    if not config.raw_prompts and (
+        marked := next((e for e in plain if tokenizer.special_pattern.search(e.text)), None)
+    ):
+        say(f"warning: {marked.source} holds special tokens, which are read as ordinary text; see --raw-prompts.")
+    return Setup(config, task, base, tokenizer, {}, {}).with_splits(splits)
 
 
 def planned(setup: Setup, given: Config, training: bool) -> str:
@@ -60,6 +66,7 @@ def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
         **dict.fromkeys(("lora_rank", "resample"), 0),
         "skip_flat_groups": False,
         "schedule": "constant",
+        "prompt_version": 2,
         "prompts_per_topic": 1,
         "answer_opening": task.answer_opening,
         "stop_text": task.stop_text,

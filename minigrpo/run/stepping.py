@@ -17,6 +17,7 @@ from ..errors import RewardError, UserError, is_out_of_memory, say
 from ..evidence.evaluate import Evaluation, set_aside
 from ..trainer import Step, Trainer
 from . import checkpoint
+from .card import write_card
 from .log import Log
 from .stopping import Abandoned, Stop, how_to_resume, stop_requests
 
@@ -142,3 +143,4 @@ def export(optimizer: Optimizer, setup: Setup, folder: Path) -> None:
         save_adapters(optimizer.weights, setup.base, folder / "adapter", config.model, config.revision)
     with own_heap(optimizer.model.device):
         (save_merged if config.lora_rank else save_model)(optimizer.weights, setup.base, folder / "model")
+    write_card(setup, folder)

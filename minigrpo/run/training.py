@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +19,7 @@ from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.huggingface import load_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
-from ..config import Config, read_settings
+from ..config import Config, read_settings, rows_folder
 from ..errors import RewardError, UserError, read_json, say
 from ..evidence.audit import audit
 from ..evidence.evaluate import Evaluation
@@ -29,7 +30,8 @@ from ..task import Task
 from ..task.loader import showing
 from ..trainer import Trainer
 from . import checkpoint
-from .alerts import NOT_GENERALISING, clip_alerts, reward_rose
+from .alerts import NOT_GENERALISING, clip_alerts, power, reward_rose
+from .card import write_card
 from .collecting import Collect, resampled_groups
 from .folder import claim, locked, record, refuse_used
 from .prepare import on_this_machine, planned, prepare, ranked, task_and_splits
@@ -112,6 +114,7 @@ def train_and_evaluate(setup: Setup, functions: dict[str, Any], resume: bool, st
         gc.collect()
         results = evaluation.run(folder, folder / "model")
         print(as_text({folder.name: results}))
+        write_card(setup, folder)
         change = results["splits"].get("test", {}).get("change")
         if change and change["difference"] <= 0 and reward_rose(list(read_lines(folder / "metrics.jsonl"))):
             say(f"warning: {NOT_GENERALISING}.")
@@ -149,6 +152,9 @@ def open_folder(
         refuse_used(folder)  # another process may have claimed it too, and finished
     if resume and not any(checkpoint.last_step(stage) for stage in (folder, folder / "warm")):
         say(f"warning: {folder} has no saved step, so the run starts over.")
+    for key in ("data", "eval_data"):  # rows that were given from Python stay with the run
+        if (path := getattr(config, key)) and Path(path).is_relative_to(rows_folder().name):
+            setattr(config, key, str(shutil.copyfile(path, folder.resolve() / Path(path).name)))
     write_atomically(folder / "config.yaml", record(config))
     checkpoint.record_inputs(folder, setup, functions)
     left_out = [(name, example) for name, examples in setup.left_out.items() for example in examples]
@@ -160,6 +166,10 @@ def open_folder(
     for name, examples in setup.splits.items():
         causes = "".join(f", {count} left out because {cause}" for cause, count in setup.causes(name).items())
         say(f"{name}: {len(examples)} rows{causes}")
+    if long := next((example for _, example in left_out if "too long" in example.left_out), None):
+        say(f"{long.source}: {long.left_out}.")
+    if config.eval_examples:
+        say(power(min(config.eval_examples, len(setup.splits.get("test", [])))))
     say(f"writing to {folder}")
     for message in clip_alerts(config):
         say(f"warning: {message}.")

@@ -1,14 +1,16 @@
 """What a task is: it gives examples, and scores completions of them."""
 
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..config import Config
 from ..errors import UserError
-from .data import Row, read_rows
+from .data import Row, make_row, read_rows
 
 Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no template
 
@@ -27,7 +29,9 @@ class Example:
 
     @property
     def text(self) -> str:
-        return self.messages if isinstance(self.messages, str) else "\n\n".join(m["content"] for m in self.messages)
+        if isinstance(self.messages, str):
+            return self.messages
+        return "\n\n".join(message.get("content") or "" for message in self.messages)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,28 @@ class Probes:
     right: str | None = None
     near_misses: Sequence[str] = ()  # well formed, with one mistake of content
     cheats: Sequence[str] = ()  # answers that ignore the question
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a question gets. With no usable `answer` it is not `ok`, and the `reason` says why."""
+
+    answer: str | None
+    reason: str = ""
+    columns: list[str] | None = None  # where the answer is a query, its result
+    rows: list[tuple[Any, ...]] | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.answer is not None
+
+    def refused(self, reason: str) -> "Answer":
+        return Answer(None, reason) if self.rows is None else Answer(None, reason, [], [])
+
+    @property
+    def result(self) -> object:
+        """Equal for answers that say the same."""
+        return self.answer if self.rows is None else frozenset(Counter(self.rows).items())
 
 
 class Completion(str):
@@ -67,6 +93,7 @@ class Task:
     text_columns: Sequence[str] = ("prompt",)  # a data file must have one of these
     other_columns: Sequence[str] = ()
     holdout_column = ""  # rows that share this column's value are held out together
+    shorter_prompts = ""  # advice for a user whose prompts are too long
 
     def __init__(self, config: Config | None = None) -> None:
         self.config = config or Config()
@@ -95,7 +122,17 @@ class Task:
         return {}
 
     def read(self, path: str | Path) -> list[Row]:
-        return read_rows(path, self.text_columns, [*self.other_columns, "completion"])
+        names = {wanted: str(given) for wanted, given in self.config.columns.items()}
+        main = [names[name] for name in self.text_columns if name in names] or self.text_columns
+        rows = read_rows(path, main, [*self.other_columns, "completion", *names.values()])
+        for given in names.values():
+            if not any(given in row for row in rows):
+                raise UserError(f"{path} has no column named {given} (--columns); it has {', '.join(rows[0])}")
+        for row in rows if names else ():
+            row.update({wanted: row.get(given) for wanted, given in names.items()})
+            for name in set(self.text_columns) - names.keys() if main != self.text_columns else ():
+                row.pop(name, None)  # the chosen column is the text, whichever others the task would take
+        return rows
 
     def examples(self, rows: list[Row]) -> list[Example]:
         """One example for each row. By default a row's `prompt` is plain text or a list of chat messages."""
@@ -108,6 +145,27 @@ class Task:
                 raise row.error('prompt must be text, or a list of {"role": ..., "content": ...} messages')
             examples.append(Example(prompt, row))
         return examples
+
+    def asked(self, question: str) -> Example:
+        """The example for a user's question, built as training's are."""
+        if type(self).examples is not Task.examples:
+            return self.examples([make_row({self.text_columns[0]: question}, "the question")])[0]
+        return self.like_training(question)
+
+    def like_training(self, question: str) -> Example:
+        """The first training prompt, with the question in place of its last user's message."""
+        if self.config.system is not None or isinstance(pattern := self.first_prompt, str):
+            return Example(question)
+        last = max((n for n, message in enumerate(pattern) if message["role"] == "user"), default=len(pattern))
+        return Example([*pattern[:last], {"role": "user", "content": question}, *pattern[last + 1 :]])
+
+    @cached_property
+    def first_prompt(self) -> Prompt:
+        return next(example.messages for examples in self.splits().values() for example in examples)
+
+    def usable(self, examples: list[Example], completions: list[str]) -> list[Answer] | None:
+        """Which completions are usable, judged without a right answer. None if the task cannot tell."""
+        return None
 
     def probes(self, example: Example) -> Probes:
         """By default, a row's `completion` is taken as its right answer."""
@@ -126,7 +184,7 @@ class Task:
 def is_prompt(prompt: Any) -> bool:
     return isinstance(prompt, str) or (
         isinstance(prompt, list)
-        and all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt)
+        and all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str | None) for m in prompt)
     )
 
 

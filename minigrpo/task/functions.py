@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..config import Config, build, check, setting
@@ -14,17 +14,19 @@ from ..errors import UserError, unknown
 from .contract import Example, Score, Task
 from .data import Row
 from .scoring import finite
-from .user_code import import_file
+from .user_code import import_source
 
-ALWAYS = ("prompts", "completions", "completion_ids")
+ALWAYS = ("prompts", "completions", "completion_ids", "log_metric")
+RUNS_OWN = ("step", "reward", "accuracy")
 
 
 @dataclass
 class Options:
     """What `reward:` may set."""
 
-    functions: list[str] = setting([], "each as FILE.py:NAME")
+    functions: list[str] = setting([], "each as FILE.py:NAME or MODULE:NAME")
     weights: list[float] = setting([], "one for each function (default: all 1)")
+    correct: str | None = setting(None, "the function whose value is above 0 for a right answer")
 
     def __post_init__(self) -> None:
         check(self, "reward.{key}")
@@ -36,35 +38,39 @@ class RewardFunctions(Task):
     def __init__(self, config: Config, *functions: Callable[..., Any]) -> None:
         """`functions` are used in place of those that `config.reward` names."""
         super().__init__(config)
-        options, module = build(Options, config.reward, "reward option"), cache(import_file)
+        options, module = build(Options, config.reward, "reward option"), cache(import_source)
         named = [(getattr(function, "__name__", type(function).__name__), function) for function in functions]
         for spec in [] if functions else options.functions:
             path, _, name = spec.rpartition(":")
             if not path:
-                raise UserError(f"--reward {spec} must be FILE.py:NAME, or KEY=VALUE for an option")
-            found = {key: value for key, value in vars(module(Path(path))).items() if callable(value)}
-            if name not in found:
-                raise unknown(f"function in {path}:", name, found)
-            named.append((name, found[name]))
+                raise UserError(f"--reward {spec} must be FILE.py:NAME, MODULE:NAME, or KEY=VALUE for an option")
+            if not callable(function := getattr(module(path), name, None)):
+                raise unknown(f"function in {path}:", name, (n for n in dir(module(path)) if not n.startswith("_")))
+            named.append((name, function))
         self.functions: dict[str, Callable[..., Any]] = {}
         for number, (name, function) in enumerate(named, 1):
             self.functions[f"{name}_{number}" if name in self.functions else name] = function
         self.weights = options.weights or [1.0] * len(self.functions)
         if len(self.weights) != len(self.functions) or not self.functions:
             raise UserError(f"there are {len(self.functions)} reward functions and {len(self.weights)} weights")
+        self.correct = options.correct
+        if self.correct and self.correct not in self.functions:
+            raise unknown("function for reward.correct:", self.correct, self.functions)
         self.columns: set[str] = set()
 
     def examples(self, rows: list[Row]) -> list[Example]:
         self.columns |= {column for row in rows for column in row} - {"prompt", "completion", *ALWAYS}
         offered = [*ALWAYS, *sorted(self.columns)]
-        for name, function in self.functions.items():
+        for name, function in self.functions.items() if rows else ():
             for p in inspect.signature(function).parameters.values():
                 if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in offered:
                     raise UserError(f"the reward {name} needs `{p.name}`, but is given only {', '.join(offered)}")
         return super().examples(rows)
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
+        logged: dict[str, list[float]] = {}
         arguments: dict[str, Any] = {
+            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
             "prompts": [example.messages for example in examples],
             "completions": [
                 str(text) if isinstance(example.messages, str) else [{"role": "assistant", "content": str(text)}]
@@ -74,12 +80,18 @@ class RewardFunctions(Task):
             **{column: [example.row.get(column) for example in examples] for column in self.columns},
         }
         columns = [call(name, function, arguments) for name, function in self.functions.items()]
+        # A name that the run logs itself, such as `reward`, must not replace the run's own figure.
+        means = {f"logged/{name}" if name in RUNS_OWN else name: fmean(values) for name, values in logged.items()}
         scores = []
         for values in zip(*columns, strict=True):
             terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]
             named = {f"reward/{name}": v for name, v in zip(self.functions, values, strict=True) if v is not None}
-            scores.append(Score(sum(terms) if terms else None, metrics=named))
+            verdict = self.correct and ("correct" if named.get(f"reward/{self.correct}", 0) > 0 else "wrong")
+            scores.append(Score(sum(terms) if terms else None, verdict or "", metrics=means | named))
         return scores
+
+    def asked(self, question: str) -> Example:
+        return self.like_training(question)
 
 
 def call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> list[float | None]:

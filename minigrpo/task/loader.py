@@ -10,11 +10,11 @@ from typing import Any
 
 from ..config import Config
 from ..errors import UserError, unknown
-from .contract import Task
+from .contract import Example, Task
 from .functions import RewardFunctions
 from .user_code import import_file
 
-TASK_SETTINGS = ("reward", "data", "eval_data", "db", "holdout", "seed")
+TASK_SETTINGS = ("reward", "data", "eval_data", "db", "holdout", "seed", "columns")
 
 
 def own_defaults(task: Task | type[Task]) -> dict[str, Any]:
@@ -50,6 +50,16 @@ def showing(task: Task, resolved: Config) -> Iterator[None]:
         yield
     finally:
         task.config = own
+
+
+def with_system(examples: list[Example], config: Config) -> list[Example]:
+    """Under `--system`, each prompt is a chat that opens with that message, or with none if it is empty."""
+    if config.system is None:
+        return examples
+    opening = [{"role": "system", "content": config.system}] if config.system else []
+    chats = ([{"role": "user", "content": e.text}] if isinstance(e.messages, str) else e.messages for e in examples)
+    kept = ([message for message in chat if message["role"] != "system"] for chat in chats)
+    return [replace(example, messages=opening + chat) for example, chat in zip(examples, kept, strict=True)]
 
 
 def task_class(config: Config) -> type[Task]:

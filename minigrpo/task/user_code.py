@@ -1,22 +1,59 @@
-"""Imports the Python file that holds a user's task or reward functions."""
+"""Imports the Python file that holds a user's task or reward functions.
+
+Its folder becomes a package below this module, with the folder's path spelt in its name. So relative imports work, no
+installed package is hidden, and a process that the user's code spawns can import it by name.
+"""
 
 import importlib.util
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 from ..errors import UserError
 
+__path__: list[str] = []
+
+
+class FolderFinder:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        parent, _, folder = name.rpartition(".")
+        if parent != __name__:
+            return None
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [bytes.fromhex(folder.removeprefix("at_")).decode(errors="surrogateescape")]
+        return spec
+
+
+sys.meta_path.append(FolderFinder())
+
 
 def import_file(path: Path) -> ModuleType:
-    """Run a user's Python file. It can import the files beside it, but they hide no installed package."""
-    spec = importlib.util.spec_from_file_location(f"minigrpo_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    """Run a user's Python file. It can import the files beside it, and those of its own package."""
+    if not path.is_file():
         raise UserError(f"there is no Python file {path}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
+    file = path.resolve()
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    package = ".".join([__name__, f"at_{bytes(root).hex()}", *file.parent.relative_to(root).parts])
+    spec = importlib.util.spec_from_file_location(f"{package}.{file.stem.replace('.', '_')}", file)
+    if spec is None or spec.loader is None:
+        raise UserError(f"there is no Python file {path}")
+    sys.path += [str(file.parent), str(root)]
     try:
+        importlib.import_module(package)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"cannot import {path}: {type(error).__name__}: {error}") from error
     return module
+
+
+def import_source(source: str) -> ModuleType:
+    """A file if the name ends in .py; else a module that is installed, or in the current folder."""
+    if source.endswith(".py"):
+        return import_file(Path(source))
+    sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(source)
+    except Exception as error:
+        raise UserError(f"cannot import {source}: {type(error).__name__}: {error}") from error

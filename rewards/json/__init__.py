@@ -10,7 +10,7 @@ from typing import Any
 
 from minigrpo.config import Config, build, check, setting
 from minigrpo.errors import read_text, say
-from minigrpo.task import Example, Probes, Score, Task, data
+from minigrpo.task import Answer, Example, Probes, Score, Task, data
 from minigrpo.task.data import Row, read_rows
 
 from .labels import LabelReader, aligned, fold, survey, ticket_labels
@@ -151,6 +151,13 @@ class JsonTask(Task):
         mistakes = "; ".join(f"{spell(p)} is {given.get(p)!a:.40}, expected {wanted.get(p)!a:.40}" for p in wrong[:3])
         reason = mistakes or ("valid and right" if labels else "valid; the row has no labels")
         return Score(1 + metrics.get("field_accuracy", 0), "wrong" if wrong else "correct", reason, metrics, standard)
+
+    def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
+        answers = []
+        for score in (self.judge(text, {}) for text in completions):
+            text = score.metrics["schema_valid_rate"] and score.answer
+            answers.append(Answer(text) if text else Answer(None, score.reason))
+        return answers
 
     def probes(self, example: Example) -> Probes:
         labels, filler = self.labels(example.row), some_valid_answer(self.schema)

@@ -10,8 +10,8 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from minigrpo.config import Config, build, check, setting
-from minigrpo.errors import UserError, say
-from minigrpo.task import Example, Probes, Score, Task
+from minigrpo.errors import UserError, read_text, say
+from minigrpo.task import Answer, Example, Probes, Score, Task
 from minigrpo.task.data import Row, make_row
 
 from .builtin import generate
@@ -35,6 +35,8 @@ class Options:
     design: str = setting("gated", "how the stages add up", choices=("gated", "partial", "sparse", "additive"))
     cost: str = setting("steps", "what t measures", choices=("steps", "relative", "wall"))
     column_order: bool = setting(True, "if false, the right columns may come in any order")
+    notes: str | None = setting(None, "a text file about the database, for every prompt")
+    tables: list[str] = setting([], "the tables that the prompt shows (default: all)")
     questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
     steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
     max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
@@ -67,6 +69,7 @@ class SqlTask(Task):
     text_columns = ("question",)
     other_columns = COLUMNS
     holdout_column = "db_id"
+    shorter_prompts = "To show fewer tables, name those that matter: --reward tables=a,b,c"
     fp32_learning_rate = 6e-7
     recipe = {  # benchmarks/search.yaml has the trials that chose it
         "lora_rank": 32,
@@ -84,6 +87,7 @@ class SqlTask(Task):
         limits = Limits(o.max_steps, o.max_seconds, o.max_rows, o.max_value_mb * 2**20, o.max_memory_mb * 2**20)
         self.workers = Workers(limits, o.workers)
         self.referee = Referee(self.workers, o.column_order)
+        self.notes = read_text(Path(o.notes)).strip() if o.notes else ""
         self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
         weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
 
@@ -103,7 +107,7 @@ class SqlTask(Task):
                 f"--db is a {kind}:// address, but only SQLite is supported; give the path of a SQLite file"
             )
         if self.config.db:
-            return Catalogue(Path(self.config.db), self.scratch)
+            return Catalogue(Path(self.config.db), self.scratch, self.options.tables, self.config.prompt_version != 1)
         if self.config.data or self.config.eval_data:
             raise UserError("questions of your own need --db, the database that they are about")
         return Catalogue(self.scratch, self.scratch)
@@ -119,7 +123,7 @@ class SqlTask(Task):
 
     def examples(self, rows: list[Row]) -> list[Example]:
         questions = [self.question(row) for row in rows]
-        prompts = [prompt(row, question) for row, question in zip(rows, questions, strict=True)]
+        prompts = [prompt(row, question, self.notes) for row, question in zip(rows, questions, strict=True)]
         distinct = list(dict.fromkeys(questions))
         found = self.workers.steadily(lambda: self.workers.map(self.flaw, distinct, "running the references"))
         flaws = dict(zip(distinct, found, strict=True))
@@ -161,14 +165,17 @@ class SqlTask(Task):
             return f"the reference breaks its own constraint: {broken[0]}"
         return "" if main.reads_table else "the reference reads no table"
 
+    def query_in(self, completion: str) -> str:
+        opened = "```" in (self.config.answer_opening or "")  # the model need not close a fence that it did not open
+        return extract(completion + "```" * (opened and completion.count("```") == 1))
+
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         return self.workers.steadily(lambda: self.score_once(examples, completions))
 
     def score_once(self, examples: list[Example], completions: list[str]) -> list[Score]:
         self.referee.ties.clear()
         questions = [self.question(example.row) for example in examples]
-        opened = "```" in (self.config.answer_opening or "")  # the model need not close a fence that it did not open
-        queries = [extract(text + "```" * (opened and text.count("```") == 1)) for text in completions]
+        queries = list(map(self.query_in, completions))
         asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
         for question, sql in zip(questions, queries, strict=True):
             asked[question.database, sql].add(question)
@@ -198,6 +205,24 @@ class SqlTask(Task):
             metrics["cheap_share"] = slowdown <= 2
         overlap = len(main.columns & expected[0].columns) / max(1, len(main.columns | expected[0].columns))
         return Score(reward(options.design, verdict, t, overlap), verdict, reason, metrics)
+
+    def asked(self, question: str) -> Example:
+        if not self.config.db or len(self.catalogue.files) > 1:
+            raise UserError("a question needs --db, the one SQLite file that it is about")
+        row = make_row({"question": question}, "the question")
+        text = prompt(row, Question(self.catalogue.find(row), (), "", None, False), self.notes)
+        return Example([{"role": "user", "content": text}], row)
+
+    def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
+        def run(job: tuple[Database, str]) -> Answer:
+            outcome = self.workers.run(job[0].path, job[1])
+            guess = not outcome.reads_table or len(outcome.typed) == len(outcome.names)
+            if outcome.error or guess:
+                return Answer(None, outcome.error or "the query does not read its result from the data", [], [])
+            return Answer(job[1], "", outcome.names, outcome.rows)
+
+        jobs = [(self.catalogue.find(e.row), self.query_in(t)) for e, t in zip(examples, completions, strict=True)]
+        return self.workers.steadily(lambda: self.workers.map(run, jobs))
 
     def probes(self, example: Example) -> Probes:
         question = self.question(example.row)

@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from minigrpo.errors import UserError, read_text, unknown
 from minigrpo.task.data import Row
+
+from .syntax import checks_in
 
 SUFFIXES = (".sqlite", ".sqlite3", ".db")
 
@@ -23,8 +26,9 @@ class Database:
 class Catalogue:
     """The databases under `--db`: a SQLite file, a .sql script, or a folder of `<db_id>/<db_id>.sqlite`."""
 
-    def __init__(self, location: Path, scratch: Path) -> None:
-        self.location, self.scratch = location, scratch
+    def __init__(self, location: Path, scratch: Path, tables: Sequence[str] = (), checks: bool = True) -> None:
+        """`tables` and `checks` say what a schema shows."""
+        self.location, self.scratch, self.tables, self.checks = location, scratch, tables, checks
         self.opened: dict[str, Database] = {}
         if not location.exists():
             raise UserError(f"--db {location} does not exist")
@@ -55,7 +59,9 @@ class Catalogue:
             path = build(path, self.scratch / "script.sqlite")
         for twin in twins:
             describe(twin)
-        return Database(path.resolve(), tuple(twin.resolve() for twin in twins), describe(path))
+        return Database(
+            path.resolve(), tuple(twin.resolve() for twin in twins), describe(path, self.tables, self.checks)
+        )
 
 
 def is_database(path: Path) -> bool:
@@ -90,11 +96,16 @@ def table_names(connection: sqlite3.Connection) -> list[str]:
     return [name for (name,) in connection.execute(query)]
 
 
-def describe(path: Path) -> str:
-    """The tables, views, keys and indexes, as short CREATE statements."""
+def describe(path: Path, tables: Sequence[str] = (), checks: bool = True) -> str:
+    """The tables and views, or those named, with their keys, checks and indexes, as short CREATE statements."""
     try:
         with closing(connect(path)) as connection:
-            lines = [line for table in table_names(connection) for line in create(connection, table)]
+            names = {name.lower(): name for name in table_names(connection)}
+            for table in tables:
+                if table.lower() not in names:
+                    raise unknown(f"table of {path.name} in reward.tables:", table, names.values())
+            shown = [name for key, name in names.items() if not tables or key in map(str.lower, tables)]
+            lines = [line for table in shown for line in create(connection, table, checks)]
     except (sqlite3.Error, OSError) as error:
         raise UserError(f"{path} cannot be read as a SQLite database: {error}") from error
     if not lines:
@@ -102,7 +113,7 @@ def describe(path: Path) -> str:
     return "\n".join(lines).encode(errors="replace").decode()
 
 
-def create(connection: sqlite3.Connection, table: str) -> list[str]:
+def create(connection: sqlite3.Connection, table: str, checks: bool = True) -> list[str]:
     def pragma(name: str, subject: str) -> list[sqlite3.Row]:
         cursor = connection.execute(f"SELECT * FROM pragma_{name}(?)", [subject])
         return [sqlite3.Row(cursor, row) for row in cursor]
@@ -119,6 +130,8 @@ def create(connection: sqlite3.Connection, table: str) -> list[str]:
         target = f"({quote(link['to'])})" if link["to"] else ""
         parts[link["from"].lower()] += f" REFERENCES {quote(link['table'])}{target}"
     body = [*parts.values(), *[f"PRIMARY KEY ({', '.join(key)})"] * (len(key) > 1)]
+    if checks:
+        body += checks_in(connection.execute("SELECT sql FROM sqlite_master WHERE name = ?", [table]).fetchone()[0])
     lines = [f"CREATE TABLE {quote(table)} ({', '.join(body)});"]
     for index in reversed(pragma("index_list", table)):
         indexed = [column["name"] for column in pragma("index_info", index["name"])]

@@ -13,7 +13,7 @@ from .syntax import CONSTRAINTS
 
 COLUMNS = ("query", "SQL", "expected_result", "ordered", "db_id", "constraints", "evidence", "slow_query")
 
-# Of four wordings, the one that served the untrained model best (docs/results.md).
+# Of four wordings, the one that gave the untrained model most of 128 training rows.
 PROMPT = """Translate the question into a SQLite query for this database.
 
 ```sql
@@ -95,8 +95,9 @@ def is_value(value: Any) -> bool:
     return value is None or isinstance(value, str) or (isinstance(value, float) and not math.isnan(value))
 
 
-def prompt(row: Row, question: Question) -> str:
+def prompt(row: Row, question: Question, notes: str = "") -> str:
+    """`notes` are about the database, and come before what the row adds."""
     evidence = row.text("evidence", required=False)
-    notes = [f"Hint: {evidence}"] * bool(evidence) + [CONSTRAINTS[name][0] for name in question.constraints]
-    text = "".join(f"{note}\n" for note in notes)
+    lines = [notes, evidence and f"Hint: {evidence}", *(CONSTRAINTS[name][0] for name in question.constraints)]
+    text = "".join(f"{line}\n" for line in lines if line)
     return PROMPT.format(schema=question.database.schema, notes=text, question=row.text("question"))

@@ -52,6 +52,7 @@ class Outcome:
     steps: int = 0
     seconds: float = 0.0
     typed: list[int] = field(default_factory=list)  # the columns whose values are typed in
+    names: list[str] = field(default_factory=list)  # of the result's columns
 
 
 def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
@@ -88,7 +89,7 @@ def run(path: Path, sql: str, limits: Limits) -> Outcome:
         return Outcome(parsed=False, error=str(error))
     outcome = Outcome(broken=broken)
     try:
-        names = execute(guarded(path, limits), sql, limits, outcome)
+        outcome.names = names = execute(guarded(path, limits), sql, limits, outcome)
         outcome.sort_columns = syntax.sort_columns(tree, names)
         outcome.typed = [] if plain else typed_columns(path, tree, outcome.rows)
     except MemoryError:

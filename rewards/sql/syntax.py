@@ -77,6 +77,21 @@ def parse(sql: str) -> Any:
     return trees[0]
 
 
+def checks_in(create: str) -> list[str]:
+    """Each CHECK (...) of a CREATE TABLE, as it is written, less its comments and line breaks."""
+    checks: list[str] = []
+    depth, inside = 0, False
+    for token in re.findall(r"""(?s)'[^']*'|"[^"]*"|`[^`]*`|\[.*?]|(?:\s|--[^\n]*|/\*.*?\*/)+|\w+|.""", create):
+        if token.upper() == "CHECK":
+            checks.append("")
+            inside = True
+        if inside:
+            checks[-1] += " " if token[0].isspace() or token[:2] in ("--", "/*") else token
+            depth += (token == "(") - (token == ")")
+            inside = depth > 0 or token != ")"
+    return checks
+
+
 def sort_columns(tree: Any, names: list[str]) -> list[int]:
     """The result's columns whose order down the rows is part of the answer; `names` are the result's column names.
 

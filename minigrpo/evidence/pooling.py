@@ -1,0 +1,156 @@
+"""Several runs -> one row for each setting, and whether it differs from the first by more than rows and seeds do."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from ..backend.files import read_lines
+from ..config import read_settings
+from ..errors import UserError, read_json
+from .stats import difference_over_seeds
+from .tables import number, sections
+
+# These say where and how a run was watched, and not what it did.
+IGNORED = {"seed", "out", "device", "token_budget", "compile", "save_every", "trackers", "validation", "revision"}
+IGNORED |= {"eval_examples", "eval_every", "eval_data", "samples", "general", "retry"}
+FIRST_NAMED = ("task", "model", "algorithm", "lora_rank", "warm_start")  # other settings follow from these
+NAME_WIDTH = 36
+ADVICE = (
+    "A setting is not ranked if its runs had another task, or answered other rows, than the first. Have them all answer"
+    " one file, with eval.py RUN_DIR --data FILE; or train them with the same --eval-data, since --seed also decides"
+    " which rows of --data are held out."
+)
+
+
+@dataclass
+class Run:
+    folder: Path
+    seed: int | None
+    settings: dict[str, str]
+    results: dict[str, Any]  # by section
+    answers: list[dict[str, Any]]
+
+    def rows(self, section: str) -> list[dict[str, Any]]:
+        return [line for line in self.answers if line["split"] == section.removesuffix(" ability")]
+
+    def values(self, section: str, side: str = "after") -> list[float]:
+        """For each row, whether it is right; or its reward, if the task has no verdicts."""
+        answers = [line.get(side, line["before"]) for line in self.rows(section)]
+        if self.measure(section) == "accuracy":
+            return [float(answer["verdict"] == "correct") for answer in answers]
+        return [answer["reward"] or 0.0 for answer in answers]
+
+    def measure(self, section: str) -> str:
+        return "accuracy" if "accuracy" in self.results.get(section, {}).get("before", {}) else "reward"
+
+    def took_same_test(self, other: "Run", section: str) -> bool:
+        differing = {k for k in self.settings | other.settings if self.settings.get(k) != other.settings.get(k)}
+        reworded = any(key.startswith(("reward.", "system")) for key in differing)
+        column = "source" if reworded else "prompt"
+        if differing & {"task", "reward.correct"} or self.measure(section) != other.measure(section):
+            return False
+        if self.measure(section) == "reward" and any(key.startswith("reward.") for key in differing):
+            return False
+        return [line[column] for line in self.rows(section)] == [line[column] for line in other.rows(section)]
+
+
+@dataclass
+class Pool:
+    """Runs that differ only in their seed."""
+
+    runs: list[Run] = field(default_factory=list)
+    name: str = ""
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / "eval.json").is_file():
+        raise UserError(f"{folder} has no eval.json; evaluate it alone first")
+    results, record = read_json(folder / "eval.json"), folder / "config.yaml"
+    given = read_settings(record) if record.exists() else {"model": results["model"]}
+    given |= {f"reward.{key}": value for key, value in given.pop("reward", {}).items()}
+    if (inputs := folder / "checkpoint" / "inputs.json").exists():
+        given["own"] = read_json(inputs).get("functions")
+    settings = {key: short(value) for key, value in given.items() if key not in IGNORED and value not in (None, [], {})}
+    return Run(folder, given.get("seed"), settings, sections(results), list(read_lines(folder / "answers.jsonl")))
+
+
+def short(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(short, value))
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else repr(value).strip("'")
+
+
+def pooled(folders: list[Path]) -> list[Pool]:
+    """Two runs with the same settings and seed must differ in something unrecorded, so they are kept apart."""
+    pools: list[Pool] = []
+    for run in map(read_run, dict.fromkeys(folders)):
+        alike = (p for p in pools if p.runs[0].settings == run.settings and all(r.seed != run.seed for r in p.runs))
+        if pool := next(alike, None):
+            pool.runs.append(run)
+        else:
+            pools.append(Pool([run]))
+    keys: list[str] = []  # as few as tell the pools apart
+    for key in (*FIRST_NAMED, *differing(pools)):
+        if len({label(pool, [*keys, key]) for pool in pools}) > len({label(pool, keys) for pool in pools}):
+            keys.append(key)
+    names = [label(pool, keys) for pool in pools]
+    for pool, name in zip(pools, names, strict=True):
+        fits = name and names.count(name) == 1 and len(name) <= NAME_WIDTH
+        pool.name = name if fits else str(pool.runs[0].folder)[-NAME_WIDTH:]
+    return pools
+
+
+def differing(pools: list[Pool]) -> list[str]:
+    settings = [pool.runs[0].settings for pool in pools]
+    return [key for key in {k: 0 for s in settings for k in s} if len({s.get(key) for s in settings}) > 1]
+
+
+def label(pool: Pool, keys: list[str]) -> str:
+    return " ".join(f"{key}={pool.runs[0].settings.get(key, 'default')}" for key in keys)
+
+
+def legend(pools: list[Pool]) -> list[str]:
+    return [
+        f"{p.name}: {', '.join(str(r.folder) for r in p.runs)}. {label(p, differing(pools))}".strip() for p in pools
+    ]
+
+
+def compared(pools: list[Pool], section: str) -> tuple[list[list[str]], list[str]]:
+    """A table of one section, and what it shows in sentences."""
+    pools = [Pool(runs, pool.name) for pool in pools if (runs := [r for r in pool.runs if r.rows(section)])]
+    first = pools[0]
+    measure, notes = first.runs[0].measure(section), []
+    table = [["setting", "seeds", "untrained", "trained ± spread", "less the first [95%]", ""]]
+    for pool in pools:
+        own = pool.runs[0].measure(section)
+        before, after = ([fmean(run.values(section, side)) for run in pool.runs] for side in ("before", "after"))
+        spread = f" ± {number(own, stdev(after))}" if len(after) > 1 else ""
+        cells = [pool.name, str(len(after)), number(own, fmean(before)), number(own, fmean(after)) + spread]
+        if not all(run.took_same_test(first.runs[0], section) for run in (*first.runs, *pool.runs)):
+            table.append([*cells, "", "not ranked"])
+            notes.append(ADVICE)
+        elif pool is first:
+            table.append([*cells, "", ""])
+        else:
+            ours, theirs = ([run.values(section) for run in p.runs] for p in (pool, first))
+            difference, low, high = difference_over_seeds(ours, theirs, comparisons=len(pools) - 1)
+            form = "+.1%" if measure == "accuracy" else "+.3g"
+            verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
+            if min(len(ours), len(theirs)) < 2:
+                verdict, note = "needs seeds", "With one seed, an interval covers the rows alone. Run two more seeds."
+            elif verdict == "within noise":
+                note = f"{pool.name} and {first.name} differ by no more than rows and seeds do."
+            else:
+                note = f"{pool.name} is {verdict} than {first.name}."
+            table.append([*cells, f"{difference:{form}} [{low:{form}}, {high:{form}}]", verdict])
+            notes.append(note)
+    if any(run.results[section].get("trained_on") for pool in pools for run in pool.runs):
+        notes.append("NOT HELD OUT: some of these rows are training rows.")
+    return table, [f"{section}: {measure} on {len(first.runs[0].rows(section))} rows", *dict.fromkeys(notes)]
+
+
+def comparisons(pools: list[Pool]) -> dict[str, tuple[list[list[str]], list[str]]]:
+    names = {name: 0 for pool in pools for run in pool.runs for name in run.results if run.rows(name)}
+    return {name: compared(pools, name) for name in names}
