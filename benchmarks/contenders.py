@@ -73,7 +73,7 @@ def run_minigrpo(w: Workload) -> Timing:
     )
     setup = prepare(config, RandomReward(), {"train": [Example(text) for text in w.texts()]})
     setup.tokenizer.stop_ids = frozenset()  # every completion runs to the limit
-    planned(setup, config, training=True)
+    planned(setup, may_lower=True, training=True)
     timing.estimated_bytes = setup.footprint().training()
     trainer = build_trainer(setup)
     timing.start_up = (last := clock()) - started

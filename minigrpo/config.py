@@ -93,7 +93,7 @@ class Config:
     columns: dict[str, Any] = setting({}, "the data's name for a column that the task reads: prompt=question")
     system: str | None = setting(None, "a system message for every prompt, which makes plain prompts into chats")
     raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
-    prompt_version: int = setting(None, "1 leaves CHECK out of a schema, as a stored run may need", least=1, most=2)
+    prompt_version: int = setting(None, "1 is for stored runs; see docs/runs.md (default: 2)", least=1, most=2)
     retry: bool = setting(False, "in evaluation, also measure answering as --ask does, with retries")
 
     def __post_init__(self) -> None:
@@ -131,8 +131,12 @@ def as_file(rows: Any, name: str) -> Any:
     rows = list(rows)
     if not all(isinstance(row, Mapping) for row in rows):
         raise UserError(f"{name} must be a path, a list of dicts, or one split of a Dataset")
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's numbers stay numbers
+
     path = Path(tempfile.mkdtemp(dir=rows_folder().name), f"{name}.jsonl")
-    path.write_text("".join(json.dumps(dict(row), default=str) + "\n" for row in rows))
+    path.write_text("".join(json.dumps(dict(row), default=plain) + "\n" for row in rows))
     return path
 
 

@@ -151,9 +151,7 @@ def test_a_run_of_all_weights_resumes_from_python_though_its_task_now_has_a_reci
 
 def test_adapters_are_never_put_on_another_base(commands, config, tmp_path):
     run, other = train(config(**ADAPTERS, eval_examples=12)), write_model(tmp_path / "other", seed=1)
-    assert commands.eval(run, "--model", other, "--out", tmp_path / "again").status == 0
-    first, again = (lines(folder / "answers.jsonl") for folder in (run, tmp_path / "again"))
-    assert [line["after"] for line in first] == [line["after"] for line in again] and first != again
+    assert "have changed" in commands.eval(run, "--model", other, "--out", tmp_path / "again").err
 
 
 def test_a_new_adapter_changes_nothing():

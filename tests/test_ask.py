@@ -55,6 +55,7 @@ def test_a_question_gets_trainings_prompt_and_its_query_and_rows(commands, run, 
     assert result.out.endswith("(the first 20 of 40 rows)\n\n")
     trained, asked = lines(run / "samples.jsonl")[0]["prompt"], bytes(t for t in prompts[0] if t < 256).decode()
     assert asked == "system\n" + trained.replace("\n\n", "user\n", 1) + "assistant\n```sql\n"
+    assert "Question: YOUR QUESTION" in (run / "model" / "README.md").read_text()
     assert "Prices are in {euros}.\nQuestion" in asked and "TABLE customers" not in asked and "TABLE orders" in asked
 
 
@@ -146,6 +147,6 @@ def test_the_model_card_has_the_base_the_prompt_and_the_figures_of_its_weights(c
     run = train(config(steps=1, eval_examples=2))
     card = (run / "model" / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["base_model"] == tiny.name and "--ask" in card
-    assert "<s><|turn|>user\nYOUR QUESTION<|end|><|turn|>assistant\n" in card and "test: accuracy" in card
+    assert "<s><|turn|>user\ntrain 0<|end|><|turn|>assistant\n" in card and "test: accuracy" in card
     commands.train("--resume", run, "--steps", 2, "--eval-examples", 0)
     assert "has not been evaluated" in (run / "model" / "README.md").read_text()

@@ -28,7 +28,8 @@ def test_an_example_trains_and_is_evaluated(commands, tiny, tmp_path, monkeypatc
     monkeypatch.chdir(ROOT)
     small = ["--steps", 1, "--max-new-tokens", 2, "--eval-examples", 2, "--general", "none"]
     result = commands.train(*command.split(), *small, "--model", tiny, "--out", tmp_path / "run")
-    assert result.status == 0 and "warning" not in result.err and len(lines(tmp_path / "run" / "answers.jsonl")) == 2
+    assert result.err.count("warning") == result.err.count("warning: 2 held-out rows") == 1
+    assert result.status == 0 and len(lines(tmp_path / "run" / "answers.jsonl")) == 2
 
 
 def test_the_sorting_task_passes_its_audit(commands):

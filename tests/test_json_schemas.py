@@ -95,6 +95,7 @@ def test_a_rows_own_labels_are_always_correct_and_no_near_miss_is(task_for):
     [
         {"type": "json_schema", "json_schema": {"name": "pet", "schema": PET}},
         {"type": "function", "function": {"name": "pet", "parameters": PET}},
+        {"tools": [{"toolSpec": {"inputSchema": {"json": PET}}}]},
         {"name": "pet", "input_schema": PET},
         {"allOf": [{"$ref": "#/definitions/Pet"}], "definitions": {"Pet": PET}},
         {"oneOf": [PET, {"properties": {"kind": {"const": "fish"}}, "required": ["kind"]}]},
@@ -103,6 +104,12 @@ def test_a_rows_own_labels_are_always_correct_and_no_near_miss_is(task_for):
 def test_labels_count_inside_a_wrapper_or_a_union(task_for, schema):
     answers = [{"kind": "dog"}, {"kind": "cat"}, {"kind": "ox"}, {}]
     assert verdicts(task_for(schema), {"kind": " Dog"}, *answers) == ["correct", "wrong", "value", "keys"]
+
+
+def test_a_file_with_no_schema_or_with_two_is_refused(task_for):
+    for document, message in (({"kind": "cat"}, "no JSON Schema"), ([{"parameters": PET}] * 2, "several schemas")):
+        with pytest.raises(UserError, match=message):
+            task_for(document)
 
 
 def test_inside_an_alternative_the_first_broken_rule_decides_the_rung(task_for):

@@ -38,11 +38,18 @@ stopping.GRACE_SECONDS = 1
 
 class Hanging(toy.Letters):
     calls = 0
-    def score(self, examples, completions):
-        self.calls += 1
+    def hang(self):
         while self.calls == 3 and pathlib.Path("hang").exists():
             pathlib.Path("hanging").touch()
             time.sleep(0.05)
+
+    def score(self, examples, completions):
+        self.calls += 1
+        try:
+            self.hang()
+        finally:
+            if pathlib.Path("hang twice").exists():
+                self.hang()
         return super().score(examples, completions)
 """
 
@@ -80,6 +87,7 @@ def hanging(config, tmp_path, monkeypatch):
 
 def test_closing_the_terminal_saves_without_waiting_for_a_long_step(hanging, commands, straight, tmp_path):
     ours, theirs = pty.openpty()
+    (tmp_path / "hang twice").touch()  # in its clean-up too
     with hanging(output=theirs) as process:
         os.close(theirs)
         os.close(ours)
@@ -232,6 +240,13 @@ def test_a_copy_uses_its_own_files_and_an_input_may_be_given_by_a_new_path(comma
     data, base = (copy / "rows.jsonl").rename(tmp_path / "renamed.jsonl"), (copy / "base").rename(tmp_path / "b")
     assert commands.train("--resume", copy / "runs/a", "--steps", 2, "--data", data, "--model", base).status == 0
     assert commands.eval(copy / "runs/a").status == 0
+
+
+def test_a_run_that_is_put_into_another_project_keeps_its_own_files(commands, project, tmp_path):
+    other = shutil.copytree(project, tmp_path / "other")
+    (other / "my.py").write_text("raise SystemExit")
+    write_rows(other / "rows.jsonl", [{"prompt": "another"}])
+    assert "on 2 rows" in commands.eval(other / "runs/a").out
 
 
 def test_training_rows_never_pass_for_held_out_ones(commands, project):

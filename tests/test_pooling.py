@@ -7,6 +7,7 @@ from scipy import stats
 
 from minigrpo import train
 from minigrpo.evidence import report
+from minigrpo.evidence.pooling import pooled
 from minigrpo.evidence.stats import difference_over_seeds, t_quantile
 
 
@@ -25,6 +26,15 @@ def test_two_algorithms_on_three_seeds_give_one_table(commands, config, tmp_path
     commands.eval(runs[-1], "--data", write_rows(tmp_path / "other.jsonl", [{"prompt": "new"}]))
     out = commands.eval(*runs, "--out", tmp_path).out
     assert "not ranked" in out and "--data FILE" in " ".join(out.split())
+
+
+def test_other_data_under_the_same_name_or_fewer_steps_are_no_other_seed(config, tmp_path):
+    runs = [
+        train(config(steps=2, seed=n, eval_examples=1, data=[{"prompt": p}, {"prompt": "z"}], out=tmp_path / str(n)))
+        for n, p in enumerate("aaab")
+    ]
+    (runs[2] / "metrics.jsonl").write_text("{}\n")
+    assert [len(pool.runs) for pool in pooled(runs)] == [2, 1, 1]
 
 
 def claims(gain, seed_spread, trials=400):

@@ -46,6 +46,7 @@ def test_a_case_of_either_reward_gets_an_accepted_verdict(commands, tmp_path, ca
         'SELECT "Di" FROM crew ORDER BY rowid LIMIT 1',
         "SELECT DISTINCT 'D' || lower('I') FROM main.crew",
         "SELECT MAX('Di') FROM crew",
+        "SELECT 'Di' FROM crew JOIN (SELECT name, pts FROM crew) USING (pts) LIMIT 1 OFFSET 5",
         "SELECT * FROM (SELECT 'Di' AS name FROM crew) LIMIT 1",
         "WITH a(name) AS (VALUES ('Di')) SELECT a.name FROM a JOIN crew ON crew.id = 2",
         "SELECT (SELECT 'Di' FROM crew)",
@@ -70,6 +71,9 @@ def test_a_typed_in_answer_is_wrong_however_it_is_wrapped(task, typed):
         (0, "SELECT COUNT(*) FROM (SELECT id FROM crew WHERE pts > 8 EXCEPT SELECT id FROM crew WHERE id < 3)"),
         (1, "SELECT COUNT(*) FROM crew GROUP BY pts ORDER BY 1 LIMIT 1"),
         (1, "SELECT EXISTS (SELECT 1 FROM crew WHERE pts = 5)"),
+        (0, "SELECT COUNT(*) - COUNT(name) FROM crew"),
+        (0, "SELECT SUM(IIF(pts = 5, 1, 0)) - SUM(IIF(pts = 1, 1, 0)) FROM crew"),
+        (0, "SELECT MAX(pts) / 3600000 FROM crew"),
         (3, "SELECT SUM(CASE WHEN pts > 1 THEN 1 END) FROM crew"),
         (4, "SELECT SUM(1) FROM crew"),
         (100, "SELECT 100.0 * (SELECT COUNT(*) FROM crew WHERE pts > 0) / COUNT(*) FROM crew"),
@@ -80,6 +84,22 @@ def test_a_typed_in_answer_is_wrong_however_it_is_wrapped(task, typed):
 )
 def test_literals_that_the_data_chooses_or_counts_are_not_typed_in(task, result, honest):
     assert verdicts(task, honest, expected_result=result) == ["correct"]
+
+
+def test_a_value_that_only_the_answer_spells_is_typed_in_even_if_it_is_also_read(task):
+    tries = ["SELECT name FROM crew WHERE name = 'Di'", "SELECT IIF(COUNT(*) > 0, 'Di', 'Bo') FROM crew"]
+    assert verdicts(task, *tries, query=LAST) == ["wrong"] * 2
+    assert verdicts(task, tries[0], query="SELECT name FROM crew WHERE name LIKE 'di%'") == ["correct"]
+    assert verdicts(task, "SELECT SUM(24) FROM crew WHERE id = 1", query="SELECT SUM(pts) FROM crew") == ["wrong"]
+
+
+def test_sums_that_differ_only_by_rounding_tie(tmp_path):
+    rows = "('a', 0.1), ('a', 0.2), ('b', 0.3), ('c', 0.4)"
+    task = make_task(database(tmp_path / "a.db", f"CREATE TABLE t (k, x); INSERT INTO t VALUES {rows}"))
+    tries = [f"SELECT k, SUM(x) FROM t GROUP BY k LIMIT 1 OFFSET {n}" for n in range(3)]
+    for key in ("SUM(x)", "total", "2"):
+        reference = f"SELECT k, SUM(x) AS total FROM t GROUP BY k ORDER BY {key} LIMIT 1"
+        assert verdicts(task, *tries, query=reference) == ["correct", "correct", "wrong"]
 
 
 def test_one_typed_column_is_wrong_unless_the_reference_has_its_value_too(task):

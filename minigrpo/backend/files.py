@@ -1,5 +1,6 @@
 """Files written so that a crash at any moment leaves them usable, and logs of one JSON object a line."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,6 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def commit(draft: Path, path: Path) -> None:

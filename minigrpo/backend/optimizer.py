@@ -36,6 +36,7 @@ class Optimizer:
 
     def step(self, step: int) -> float:
         """Apply the gradients gathered since the last call, and return their norm before clipping."""
+        processes.gather([])  # raises if a process has left
         for gradient in self.gradients:
             processes.add_up(gradient)
         norm = math.sqrt(torch.stack([gradient.view(-1) @ gradient.view(-1) for gradient in self.gradients]).sum())

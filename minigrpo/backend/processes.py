@@ -22,7 +22,8 @@ def joined(device: torch.device) -> Iterator[None]:
     # AdamW imports this on first use. Imported once the group exists, it keeps the group in its default arguments,
     # and gloo's threads then outlive the interpreter and now and then abort the exit.
     import_module("torch.distributed.nn")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # Objects go through gloo, which raises if a process has left. In NCCL the others would hang, and could not save.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     finally:

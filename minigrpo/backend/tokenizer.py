@@ -25,6 +25,7 @@ class Tokenizer:
     def __init__(self, folder: Path, template_arguments: Mapping[str, Any] | None = None, raw: bool = False) -> None:
         """With `raw`, special tokens in a plain prompt are special."""
         self.folder, self.raw = folder, raw
+        self.continues = True  # a chat's last message, if that is the assistant's
         source = read_text(folder / "tokenizer.json")
         try:
             self.backend = load_backend(source)
@@ -107,7 +108,7 @@ class Tokenizer:
         if isinstance(prompt, str):
             return self.split(prompt) if self.is_raw(prompt) else [prompt]
         chat = [{"content": ""} | self.disarm(message) for message in prompt]
-        if chat and chat[-1]["role"] == "assistant":  # the model goes on with this message
+        if self.continues and chat and chat[-1]["role"] == "assistant":
             chat[-1]["content"] += OPEN_END
             return self.split(self.render(chat, False).rpartition(OPEN_END)[0])
         return self.split(self.render(chat, True))

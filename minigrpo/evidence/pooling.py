@@ -47,13 +47,16 @@ class Run:
 
     def took_same_test(self, other: "Run", section: str) -> bool:
         differing = {k for k in self.settings | other.settings if self.settings.get(k) != other.settings.get(k)}
-        reworded = any(key.startswith(("reward.", "system")) for key in differing)
-        column = "source" if reworded else "prompt"
-        if differing & {"task", "reward.correct"} or self.measure(section) != other.measure(section):
+        tasks = {Path(run.settings.get("task", "")).name for run in (self, other)}
+        if len(tasks) > 1 or "reward.correct" in differing or self.measure(section) != other.measure(section):
             return False
         if self.measure(section) == "reward" and any(key.startswith("reward.") for key in differing):
             return False
-        return [line[column] for line in self.rows(section)] == [line[column] for line in other.rows(section)]
+        ours, theirs = self.rows(section), other.rows(section)
+        if [line["prompt"] for line in ours] == [line["prompt"] for line in theirs]:
+            return True
+        reworded = any(key.startswith(("reward.", "system")) for key in differing) and "inputs" not in differing
+        return reworded and [Path(a["source"]).name for a in ours] == [Path(b["source"]).name for b in theirs]
 
 
 @dataclass
@@ -70,16 +73,20 @@ def read_run(folder: Path) -> Run:
     results, record = read_json(folder / "eval.json"), folder / "config.yaml"
     given = read_settings(record) if record.exists() else {"model": results["model"]}
     given |= {f"reward.{key}": value for key, value in given.pop("reward", {}).items()}
-    if (inputs := folder / "checkpoint" / "inputs.json").exists():
-        given["own"] = read_json(inputs).get("functions")
-    settings = {key: short(value) for key, value in given.items() if key not in IGNORED and value not in (None, [], {})}
+    if record.exists():  # it may have been stopped
+        given["steps"] = sum(1 for _ in read_lines(folder / "metrics.jsonl"))
+    if (path := folder / "checkpoint" / "inputs.json").exists():  # these are known by their content, wherever they are
+        inputs, held_out = read_json(path), Path(given.get("eval_data", "?")).name
+        files = {name: content for name, content in inputs["sha256"].items() if os.path.isabs(name)}
+        given["inputs"] = sorted(content[:6] for name, content in files.items() if Path(name).name != held_out)[:8]
+        given |= {key: Path(given[key]).name for key in ("data", "db", "model") if os.path.isabs(given.get(key, ""))}
+        given["own"] = inputs.get("functions")
+    settings = {key: spelt(value) for key, value in given.items() if key not in IGNORED and value not in (None, [], {})}
     return Run(folder, given.get("seed"), settings, sections(results), list(read_lines(folder / "answers.jsonl")))
 
 
-def short(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(short, value))
-    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else repr(value).strip("'")
+def spelt(value: Any) -> str:
+    return ",".join(map(spelt, value)) if isinstance(value, list) else repr(value).strip("'")
 
 
 def pooled(folders: list[Path]) -> list[Pool]:

@@ -2,14 +2,15 @@
 
 import hashlib
 import re
-import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from ..backend.files import write_atomically
 from ..backend.huggingface import REVISIONS
 from ..backend.setup import Setup
-from ..errors import read_json
+from ..errors import UserError, read_json
 from ..evidence.tables import headline, sections
+from ..task import Task
 from ..task.loader import with_system
 
 CARD = """---
@@ -29,8 +30,10 @@ minigrpo trained it with {recipe}.
 
 ## How to ask
 
+RUN_DIR is the folder above this one.{database}
+
 ```sh
-python eval.py {run} --ask "YOUR QUESTION"
+python eval.py RUN_DIR --ask "YOUR QUESTION"
 ```
 
 From another program, give the model a prompt in exactly this form, and decode greedily{stop}.{precision}
@@ -52,10 +55,10 @@ def write_card(setup: Setup, run: Path) -> None:
     if old != signed(old.rpartition("<!-- ")[0]) or not path.parent.is_dir():
         return
     results = sections(read_json(run / "eval.json")) if (run / "eval.json").exists() else {}
-    try:
-        example = with_system([setup.task.asked("YOUR QUESTION")], c)[0]
-    except Exception:  # the task needs more than a question, such as which database it is about
-        example = setup.splits["train"][0]
+    example = setup.splits["train"][0]
+    if type(setup.task).asked is not Task.asked:  # another task may not expect a made-up row
+        with suppress(UserError):  # it needs more than a question, such as which database
+            example = with_system([setup.task.asked("YOUR QUESTION")], c)[0]
     prompt = setup.tokenizer.decode(setup.encode(example))
     stages = [f"{c.warm_start} supervised steps"] * bool(c.warm_start) + [f"{c.algorithm}, set to {c.steps} steps"]
     text = CARD.format(
@@ -66,7 +69,7 @@ def write_card(setup: Setup, run: Path) -> None:
         task=Path(c.task).stem if c.task else ", ".join(Path(f).name for f in c.reward.get("functions", ["a task"])),
         recipe=", then ".join(stages),
         figures="\n".join(f"- {headline(*section)}" for section in results.items()) or "It has not been evaluated.",
-        run=shlex.quote(run.name),
+        database=" `--db FILE` names the database to ask about." * ("db_id" in setup.task.other_columns),
         stop=f" until it writes `` {c.stop_text!r} ``" * bool(c.stop_text),
         precision=" Keep it in fp32: rounding loses part of what the adapters learnt." * bool(c.lora_rank),
         fence="`" * max(3, 1 + max(map(len, re.findall("`+", prompt)), default=0)),

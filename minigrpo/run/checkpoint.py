@@ -19,7 +19,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..backend.files import commit, flush, read_lines, write_atomically
+from ..backend.files import commit, digest, flush, read_lines, write_atomically
 from ..backend.huggingface import save_file
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
@@ -35,11 +35,6 @@ FORMAT = 1
 # Settings that a resumed run may change: they leave alone what is being optimised.
 FREE = {"steps", "out", "device", "precision", "token_budget", "compile", "save_every", "trackers", "validation"}
 FREE |= {"eval_examples", "eval_every", "samples", "general", "retry"}
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digests(setup: Setup) -> dict[str, str]:
@@ -119,12 +114,14 @@ def saved_step(folder: Path, setup: Setup, functions: Sequence[str] = ()) -> int
 
 
 def as_begun(folder: Path, splits: dict[str, list[Example]]) -> dict[str, list[Example]]:
-    """The splits with the training rows that the run began with, even one that the task would leave out today."""
+    """The splits with the training rows that the run began with, whichever the task would leave out today."""
     if not (folder / "left_out.jsonl").exists():
         return splits
     lines = (line for line in read_lines(folder / "left_out.jsonl") if line["split"] == "train")
-    places = {line["source"].rpartition(", ")[2] for line in lines}  # such as "line 7", wherever the file is now
-    rows = [e if e.source.rpartition(", ")[2] in places else replace(e, left_out="") for e in splits.get("train", [])]
+    why = {line["source"].rpartition(", ")[2]: line["why"] for line in lines}  # by "line 7", wherever the file is
+    rows = splits.get("train", [])
+    if len({e.source.rpartition(", ")[2] for e in rows}) == len(rows):  # or the record cannot tell them apart
+        rows = [replace(e, left_out=why.get(e.source.rpartition(", ")[2], "")) for e in rows]
     return splits | {"train": rows}
 
 

@@ -84,7 +84,7 @@ def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | Non
     if run:
         check_holdout(run, config)
         check_base(run, setup.base)
-    planned(setup, config, training=False)
+    planned(setup, may_lower=True, training=False)
     if folder := out or run:
         folder.mkdir(parents=True, exist_ok=True)
     with locked(folder) if folder else nullcontext(), showing(task, setup.config):

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..backend.files import digest
 from ..config import Config
-from ..errors import read_json
+from ..errors import read_json, say
 
 PATH_SETTINGS = ("task", "model", "data", "eval_data", "db", "general")
 
@@ -36,16 +37,26 @@ def absolute(value: Any) -> Any:
 
 
 def relocated(config: Config, run: Path) -> Config:
-    """A run's recorded settings, with each file where it is now. Whoever reads one checks its content."""
+    """A run's recorded settings, with each file where it is now."""
     here, inputs = run.resolve(), run / "checkpoint" / "inputs.json"
-    origin = read_json(inputs).get("folder", here) if inputs.exists() else here
+    record = read_json(inputs) if inputs.exists() else {}
+    origin = record.get("folder", str(here))
+
+    def moved_along(path: str) -> str:
+        return os.path.normpath(here / os.path.relpath(path, origin))
+
+    # Where a file beside the run has other content than the run began with, the run was put into another project.
+    beside = {Path(moved_along(name)): content for name, content in record.get("sha256", {}).items()}
+    own_project = origin == str(here) or all(digest(f) == content for f, content in beside.items() if f.is_file())
 
     def found(path: str) -> str:
         if not os.path.isabs(path):
             return path
-        moved_along = os.path.normpath(here / os.path.relpath(path, origin))
         tails = [Path(*Path(path).parts[start:]) for start in range(1, len(Path(path).parts))]
-        nearby = (folder / tail for tail in tails for folder in (*here.parents, Path.cwd()))
-        return next((place for place in (moved_along, path, *map(str, nearby)) if os.path.exists(place)), path)
+        nearby = [str(folder / tail) for tail in tails for folder in (*here.parents, Path.cwd())]
+        place = next(filter(os.path.exists, [*[moved_along(path)] * own_project, path, *nearby]), path)
+        if place != path:
+            say(f"using {place} for {path}")
+        return place
 
     return with_paths(config, found)

@@ -33,6 +33,7 @@ def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Set
         config.revision = base.name
     read_architecture(base)  # a model that is not supported is named before its tokenizer can fail
     tokenizer = Tokenizer(base, config.template_arguments, config.raw_prompts)
+    tokenizer.continues = config.prompt_version != 1
     plain = (e for examples in splits.values() for e in examples if isinstance(e.messages, str))
     if not config.raw_prompts and (
         marked := next((e for e in plain if tokenizer.special_pattern.search(e.text)), None)
@@ -41,9 +42,9 @@ def prepare(config: Config, task: Task, splits: dict[str, list[Example]]) -> Set
     return Setup(config, task, base, tokenizer, {}, {}).with_splits(splits)
 
 
-def planned(setup: Setup, given: Config, training: bool) -> str:
-    """Fit the token budget to the free memory, unless it was `given`. Returns the estimate, or refuses the job."""
-    setup.config.token_budget, estimate = plan(setup.footprint(), training, may_lower=given.token_budget is None)
+def planned(setup: Setup, may_lower: bool, training: bool) -> str:
+    """Fit the token budget to the free memory, if it `may_lower`. Returns the estimate, or refuses the job."""
+    setup.config.token_budget, estimate = plan(setup.footprint(), training, may_lower)
     return estimate
 
 

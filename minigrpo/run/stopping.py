@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..backend import processes
-
 GRACE_SECONDS = 10  # for a step to end in. torchrun and job schedulers kill about 30 s after their signal.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -27,7 +25,8 @@ class Stop(threading.Event):
         super().__init__()
         self.urgent = False
         self.is_safe: Callable[[], bool] | None = None
-        self.timer: threading.Timer | None = None
+        self.process, self.over = os.getpid(), threading.Event()
+        self.timer: threading.Thread | None = None
 
     @contextmanager
     def abandonable(self, is_safe: Callable[[], bool]) -> Iterator[None]:
@@ -40,10 +39,12 @@ class Stop(threading.Event):
 
     def abandon_if_urgent(self) -> None:
         if self.urgent and self.is_safe and self.is_safe():
-            self.is_safe = None
             raise Abandoned
 
     def request(self, number: int, _: object) -> None:
+        if os.getpid() != self.process:  # a reward has forked this process, and now ends it
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         if number == getattr(signal, "SIGHUP", None):
             leave_terminal()
         if self.is_set():
@@ -54,8 +55,15 @@ class Stop(threading.Event):
         with suppress(OSError):
             os.write(2, b"\nfinishing this step, then saving; Ctrl-C again drops this step and saves at once\n")
         if number != signal.SIGINT or int(os.environ.get("WORLD_SIZE", 1)) > 1:  # nobody is there to send a second
-            self.timer = threading.Timer(GRACE_SECONDS, interrupt_main, [number])
+            self.timer = threading.Thread(target=self.insist, args=[number])
             self.timer.start()
+
+    def insist(self, number: int) -> None:
+        """Again and again, since a reward's clean-up may hang as well."""
+        delay = GRACE_SECONDS
+        while not self.over.wait(delay):
+            interrupt_main(number)
+            delay = 2
 
 
 def interrupt_main(number: int) -> None:
@@ -84,8 +92,8 @@ def stop_requests() -> Iterator[Stop]:
     try:
         yield stop
     finally:
+        stop.over.set()
         if stop.timer:
-            stop.timer.cancel()
             stop.timer.join()
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -94,9 +102,9 @@ def stop_requests() -> Iterator[Stop]:
 def launcher() -> list[str]:
     """This process's command line, up to the script's own flags."""
     python, *script = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-    if int(os.environ.get("WORLD_SIZE", processes.count())) == 1:
+    if os.environ.get("WORLD_SIZE", "1") == "1":
         return [python, *script]
-    count = os.environ.get("LOCAL_WORLD_SIZE", processes.count())
+    count = os.environ.get("LOCAL_WORLD_SIZE", "1")
     return ["torchrun", f"--nproc-per-node={count}", *(word for word in script if word != "-u")]
 
 

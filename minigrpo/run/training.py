@@ -57,6 +57,7 @@ def train(
     `collect` replaces `sample_and_score` of trainer.py. With `resume`, continue the run in `config.out`.
     `command` is the command line, less its flags, that the user is told to resume with.
     """
+    began: dict[str, Any] = {}
     if config.out and not resume:
         refuse_used(Path(config.out))
     elif config.out:  # a run keeps the recipe that it began with
@@ -75,7 +76,7 @@ def train(
         if not setup.splits.get("train"):
             causes = [f"{e.source}: {e.left_out}" for e in setup.left_out.get("train", [])]
             raise UserError(f"no row is left to train on ({causes[0]})" if causes else "there is no --data to train on")
-        estimate = planned(setup, config, training=True)
+        estimate = planned(setup, config.token_budget in (None, began.get("token_budget")), training=True)
         given = {"advantages": advantages, "loss": loss, "collect": collect}
         stack.enter_context(showing(setup.task, setup.config))
         return train_and_evaluate(setup, {name: f for name, f in given.items() if f}, resume, stack, estimate)

@@ -152,6 +152,9 @@ class JsonTask(Task):
         reason = mistakes or ("valid and right" if labels else "valid; the row has no labels")
         return Score(1 + metrics.get("field_accuracy", 0), "wrong" if wrong else "correct", reason, metrics, standard)
 
+    def asked(self, question: str) -> Example:
+        return self.examples([data.make_row({self.text_columns[0]: question}, "the question")])[0]
+
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
         answers = []
         for score in (self.judge(text, {}) for text in completions):
@@ -161,6 +164,7 @@ class JsonTask(Task):
 
     def probes(self, example: Example) -> Probes:
         labels, filler = self.labels(example.row), some_valid_answer(self.schema)
+        filler = filler if isinstance(filler, dict) else {}
         right = filler | labels
         if self.judge(json.dumps(right), labels).verdict != "correct":  # the schema is too strict to fill in blindly
             return Probes(super().probes(example).right, cheats=["{}"])

@@ -86,7 +86,8 @@ class LabelReader:
         def nearest(errors: Any) -> Iterator[Any]:
             for error in errors:
                 if branches := alternatives(error):
-                    yield from min((list(nearest(branch)) for branch in branches), key=len)
+                    faults = (list(nearest(branch)) for branch in branches)  # a `const` tells a union's members apart
+                    yield from min(faults, key=lambda some: (sum(e.kind.name == "const" for e in some), len(some)))
                 elif error.instance_path and not (partial and {"then", "else"} & {*error.schema_path}):
                     yield error
 

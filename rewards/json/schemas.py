@@ -9,18 +9,7 @@ from minigrpo.errors import UserError, read_json
 
 from .protocol import Faults, leaves, spell, walk
 
-SHAPES = {"properties", "$ref", "allOf", "anyOf", "oneOf"}
-# Where model APIs put a schema, in a response format or a tool.
-WRAPPERS = (
-    "response_format",
-    "format",
-    "json_schema",
-    "function",
-    "schema",
-    "parameters",
-    "input_schema",
-    "inputSchema",
-)
+SHAPES = {"properties", "$ref", "allOf", "anyOf", "oneOf", "additionalProperties", "patternProperties"}
 RUNGS = {"type": "types"} | dict.fromkeys(["required", "additionalProperties", "unevaluatedProperties"], "keys")
 
 
@@ -34,11 +23,7 @@ def library() -> Any:
 
 def read_schema(path: Path, required: list[str]) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Faults]]:
     """The schema, with any `required` keys in place of its own, and the function that finds an answer's faults."""
-    schema = read_json(path)
-    while isinstance(schema, dict) and not SHAPES & schema.keys():
-        if not (inner := [schema[key] for key in WRAPPERS if isinstance(schema.get(key), dict)]):
-            break
-        schema = inner[0]
+    schema = unwrapped(read_json(path), path)
     if not isinstance(schema, dict):
         raise UserError(f"{path} must describe a JSON object")
     schema |= {"required": required} if required else {}
@@ -54,14 +39,30 @@ def read_schema(path: Path, required: list[str]) -> tuple[dict[str, Any], Callab
     return schema, lambda answer: faults(validator, schema, answer)
 
 
+def unwrapped(document: Any, path: Path) -> Any:
+    """The one schema in a document, which may be a response format or a tool, as a model API takes it."""
+
+    def is_schema(value: Any) -> bool:
+        return isinstance(value, dict) and bool(SHAPES & value.keys() or value.get("type") in ("object", "array"))
+
+    found = {place: value for place, value in walk(document) if is_schema(value)}
+    outermost = [place for place in found if not any(place[:n] in found for n in range(len(place)))]
+    if len(outermost) > 1:
+        raise UserError(f"{path} holds several schemas, such as at {spell(outermost[1])}; keep one")
+    if not outermost and document and not (isinstance(document, dict) and {"type", "required"} & document.keys()):
+        raise UserError(f"{path} holds no JSON Schema: it needs `type` or `properties`")
+    return found[outermost[0]] if outermost else document
+
+
 def validator_for(schema: dict[str, Any]) -> Any:
     """It fetches nothing, checks every format whatever the draft, and takes OpenAPI's `nullable`."""
     rs, schema = library(), json.loads(json.dumps(schema))
     if "json-schema.org" not in str(schema.get("$schema")):
         schema.pop("$schema", None)
     for _, rules in list(walk(schema)):
-        if isinstance(rules, dict) and rules.get("nullable") is True and rules.get("type") not in (None, "null"):
-            rules["type"] = [rules["type"], "null"] if isinstance(rules["type"], str) else rules["type"]
+        if isinstance(rules, dict) and rules.get("nullable") is True:
+            either = [{key: rules.pop(key) for key in list(rules)}, {"type": "null"}]
+            rules["anyOf"] = either
     formats = {
         name: rs.validator_for({"format": name}, validate_formats=True).is_valid
         for name in rs.known_formats(rs.Draft202012)

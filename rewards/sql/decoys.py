@@ -23,16 +23,21 @@ MAX_STEPS = 100_000  # of one trial; a recursion whose end was forced away would
 
 @lru_cache(maxsize=32)
 def decoys(path: Path) -> list[sqlite3.Connection]:
-    """One has three rows of small numbers in each table, and the other six of large ones, with repeats."""
-    small, large, rng = sqlite3.connect(":memory:"), sqlite3.connect(":memory:"), Random(0)
+    """One has three rows of small numbers in each table. The other has large ones, with repeats, and a row of NULLs.
+
+    A value follows from its column's name, so that USING finds rows to join.
+    """
+    small, large = sqlite3.connect(":memory:"), sqlite3.connect(":memory:")
     with closing(connect(path)) as real:
         for table in map(quote, table_names(real)):
             with suppress(sqlite3.Error):  # a view that cannot be read
                 columns = [quote(column[0]) for column in real.execute(f"SELECT * FROM {table} LIMIT 0").description]
-                low = [[row + place for place in range(len(columns))] for row in (2, 3, 4)]
-                pairs = [rng.sample(range(10**4, 10**6), 2) for _ in columns]
-                high = [[pair[place >> bit & 1] for place, pair in enumerate(pairs)] for bit in (0, 1, 2, 20, 20)]
-                for decoy, rows in ((small, low), (large, [*high, [pair[1] for pair in pairs]])):
+                pairs = [Random(column.lower()).sample(range(10**8, 10**9), 2) for column in columns]
+                low = [[row + pair[0] % 9 for pair in pairs] for row in (2, 3, 4)]
+                high: list[Any] = [
+                    [pair[place >> bit & 1] for place, pair in enumerate(pairs)] for bit in (0, 1, 2, 20, 20)
+                ]
+                for decoy, rows in ((small, low), (large, [*high, [pair[1] for pair in pairs], [None] * len(pairs)])):
                     decoy.execute("PRAGMA page_size = 512")
                     decoy.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
                     decoy.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(columns))})", rows)
@@ -46,12 +51,22 @@ def is_plain(tree: Any) -> bool:
     return not tree.find(exp.Values) and all(isinstance(n, plain) and not n.args.get("quoted") for n in nodes)
 
 
+def spelt_out(tree: Any) -> set[Any]:
+    """The values that a query spells: all its text, and those selected numbers that are too large to be chance."""
+    values: set[Any] = {node.name for node in tree.find_all(exp.Literal) if node.is_string and node.name}
+    for node in tree.find_all(exp.Literal):
+        if node.is_number and not node.find_ancestor(exp.Predicate, exp.Limit, exp.Offset):
+            with suppress(ValueError):
+                values |= {float(node.name)} - {*range(11), 100}
+    return values
+
+
 def forced(tree: Any) -> str:
     """The query with a parameter in place of each condition on the data.
 
-    Conditions that keep or drop rows are :odd and :even in turn. Those that choose a value are all :choice.
+    Conditions that keep or drop rows are :odd and :even in turn. Those that choose a value are :one and :other.
     """
-    filters = count()
+    filters, choices = count(), count()
 
     def on_data(node: Any) -> bool:
         return node is not None and node.find(exp.Column, exp.Table, exp.AggFunc, exp.Window) is not None
@@ -60,12 +75,16 @@ def forced(tree: Any) -> str:
         parent, key = node.parent, node.arg_key
         if (isinstance(parent, exp.Where | exp.Having) or key == "on") and on_data(node):
             return exp.Placeholder(this=("odd", "even")[next(filters) % 2])
+        if isinstance(node, exp.Offset):  # a decoy has no rows to skip, and no index
+            return None
+        if isinstance(node, exp.Table):
+            node.set("indexed", None)
         if isinstance(node, exp.Case) and on_data(node.this):  # CASE x WHEN 1 is CASE WHEN x = 1
             for branch in node.args["ifs"]:
                 branch.set("this", node.this.eq(branch.this))
             node.set("this", None)
         if (isinstance(node, exp.Predicate) or (isinstance(parent, exp.If) and key == "this")) and on_data(node):
-            return exp.Placeholder(this="choice")
+            return exp.Placeholder(this=("one", "other")[next(choices) % 2])
         return node
 
     return tree.transform(force).sql("sqlite", copy=False, comments=False)
@@ -88,8 +107,8 @@ def typed_columns(path: Path, tree: Any, rows: Rows) -> list[int]:
         sql = forced(tree)
     except Exception:  # sqlglot cannot write every query that it can read
         return []
-    for (odd, even, choice), decoy in product(product((True, False), repeat=3), decoys(path)):
-        columns = zip(*trial(decoy, sql, {"odd": odd, "even": even, "choice": choice}), strict=True)
+    for (odd, even, one, other), decoy in product(product((True, False), repeat=4), decoys(path)):
+        columns = zip(*trial(decoy, sql, {"odd": odd, "even": even, "one": one, "other": other}), strict=True)
         for place, (column, wanted) in enumerate(zip(columns, real, strict=False)):
             seen = set(column) - {None}
             if seen and seen == wanted:

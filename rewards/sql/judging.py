@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .compare import Rows, column_orders, difference
 from .questions import Question
@@ -44,11 +45,18 @@ def is_typed_in(outcome: Outcome, wanted: Outcome, reference: str) -> bool:
 
     Beside a column that is read, a typed one may be a label. It passes if the reference names its values too.
     """
+
+    def is_named(value: Any) -> bool:
+        return value in wanted.literals or bool(re.search(rf"(?<!\w){re.escape(str(value))}(?!\w)", reference, re.I))
+
+    columns = [set(column) - {None} for column in zip(*outcome.rows, strict=True)]
+    # A column may be read, and yet hold only what the query itself says, as in WHERE name = 'the answer'.
+    if reference and any(some and some <= outcome.literals and not any(map(is_named, some)) for some in columns):
+        return True
     if len(outcome.typed) <= len(wanted.typed):
         return False
-    values = {re.escape(str(row[place])) for row in outcome.rows for place in outcome.typed}
-    named = not reference or all(re.search(rf"(?<!\w){value}(?!\w)", reference, re.I) for value in values)
-    return len(outcome.typed) == len(outcome.rows[0]) or not named
+    labels = not reference or all(is_named(value) for place in outcome.typed for value in columns[place])
+    return len(outcome.typed) == len(columns) or not labels
 
 
 def stage_reached(

@@ -53,8 +53,10 @@ def read_question(row: Row, database: Database) -> Question:
 def read_cell(row: Row) -> tuple[Any, ...]:
     """What an `expected_result` may mean if it is a bare value in a CSV cell: a number, and the text itself."""
     cell = row.get("expected_result")
-    if not isinstance(row, CsvRow) or not cell or cell[0] in "[{" or cell == "null":
+    if not isinstance(row, CsvRow) or not cell or cell == "null":
         return ()
+    if cell[0] in "[{":
+        return (cell,) if re.match(r"\[(?!null|true|false)[A-Za-z]", cell) else ()  # such as [Untitled]
     readings = (row.number("expected_result"), row.value("expected_result"), cell)
     return tuple(dict.fromkeys(reading for reading in readings if reading is not None and is_value(reading)))
 

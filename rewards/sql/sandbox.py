@@ -12,7 +12,7 @@ from typing import Any
 
 from . import syntax
 from .databases import connect
-from .decoys import is_plain, typed_columns
+from .decoys import is_plain, spelt_out, typed_columns
 
 STEPS_PER_TICK = 100  # each tick is a call into Python, which costs as much as several steps
 
@@ -52,6 +52,7 @@ class Outcome:
     steps: int = 0
     seconds: float = 0.0
     typed: list[int] = field(default_factory=list)  # the columns whose values are typed in
+    literals: set[Any] = field(default_factory=set)
     names: list[str] = field(default_factory=list)  # of the result's columns
 
 
@@ -76,18 +77,19 @@ def guarded(path: Path, limits: Limits) -> sqlite3.Connection:
 
 
 @lru_cache(maxsize=8)  # a right query comes again for each twin
-def study(sql: str) -> tuple[Any, list[str], bool]:
-    """The syntax tree, the constraints that it breaks, and whether it selects only columns and their aggregates."""
+def study(sql: str) -> tuple[Any, list[str], bool, set[Any]]:
+    """The syntax tree, the constraints that it breaks, whether it is plain, and the values that it spells out."""
     tree = syntax.parse(sql)
-    return tree, [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)], is_plain(tree)
+    broken = [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)]
+    return tree, broken, is_plain(tree), spelt_out(tree)
 
 
 def run(path: Path, sql: str, limits: Limits) -> Outcome:
     try:
-        tree, broken, plain = study(sql)
+        tree, broken, plain, literals = study(sql)
     except ValueError as error:
         return Outcome(parsed=False, error=str(error))
-    outcome = Outcome(broken=broken)
+    outcome = Outcome(broken=broken, literals=literals)
     try:
         outcome.names = names = execute(guarded(path, limits), sql, limits, outcome)
         outcome.sort_columns = syntax.sort_columns(tree, names)

@@ -16,6 +16,7 @@ from .compare import Rows, is_within
 from .syntax import parse
 
 FIRST_MARGIN = 20  # rows past the LIMIT; more are fetched only if a tie goes on so far
+ROUNDED = "IIF(typeof({0}) = 'real', round({0}, 8), {0})"  # sums that differ only by the order of their terms tie
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,20 @@ def tie_broken(tree: Any, width: int, way: str, length: int) -> str:
     unlimited = tree.copy()
     for clause in ("limit", "offset"):
         unlimited.set(clause, None)
+    for term in unlimited.args["order"].expressions if isinstance(tree, exp.Select) else ():
+        key = sorted_by(term.this, tree.selects)
+        if any(node.sql_name() in ("SUM", "AVG") for node in key.find_all(exp.AggFunc)):
+            term.set("this", exp.maybe_parse(ROUNDED.format(key.sql("sqlite")), dialect="sqlite"))
     breakers = "".join(f", {place} COLLATE BINARY {way}" for place in range(1, width + 1))
     return f"{unlimited.sql('sqlite', copy=False, comments=False)}{breakers} LIMIT {length}"
+
+
+def sorted_by(key: Any, selected: list[Any]) -> Any:
+    """The expression that a sort key stands for, if it is an alias or a column's number."""
+    if key.is_int and not any(column.is_star for column in selected):
+        return selected[int(key.name) - 1].unalias()
+    aliases = {column.alias.lower(): column.this for column in selected if column.alias}
+    return aliases.get(key.name.lower(), key) if isinstance(key, exp.Column) and not key.table else key
 
 
 def rank(up: Rows, down: Rows) -> list[int]:
