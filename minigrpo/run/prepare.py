@@ -80,7 +80,8 @@ def defaults(config: Config, task: Task | type[Task]) -> dict[str, Any]:
         raise unknown("setting for a task's recipe", key, open_settings)
     if config.answer_opening is not None:  # the recipe's stop text closes the recipe's opening
         recipe.pop("stop_text", None)
-    return usual | recipe | ({} if device.type == "cpu" else {"prompts_per_step": 16})
+    sizes = () if device.type == "cpu" else ("prompts_per_step", "token_budget")  # a recipe's are for a CPU
+    return usual | recipe | {key: usual[key] for key in sizes}
 
 
 def ranked(config: Config, task: Task | type[Task]) -> Config:

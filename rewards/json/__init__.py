@@ -42,6 +42,14 @@ class JsonTask(Task):
     learning_rate = 2e-6
     fp32_learning_rate = 4e-7
     cpu_prompts_per_step = 8
+    recipe = {  # benchmarks/search.yaml has the trials that chose it
+        "lora_rank": 32,
+        "learning_rate": 3e-5,
+        "schedule": "linear",
+        "skip_flat_groups": True,
+        "prompts_per_step": 16,
+        "token_budget": 1400,  # lets the prompts share their long opening
+    }
     max_new_tokens = 64
     text_columns: Sequence[str] = ("ticket", "text", "prompt")
 
