@@ -1,5 +1,6 @@
 """Scores of the same rows before and after training -> the figures of eval.json."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -29,11 +30,12 @@ def change(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
         gains = [b.reward - a.reward for a, b in pairs if a.reward is not None and b.reward is not None] or [0.0]
     fixed, broken = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
     p, difference = sign_test(fixed, broken), fmean(gains)
+    limit = 1.0 if measure == "accuracy" else math.inf
     real = p < SIGNIFICANT and (fixed - broken) * difference > 0
     return {
         "measure": measure,
         "difference": difference,
-        "interval": normal_interval(gains),
+        "interval": tuple(max(-limit, min(limit, bound)) for bound in normal_interval(gains)),
         "fixed": fixed,
         "broken": broken,
         "p": p,

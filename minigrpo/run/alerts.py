@@ -9,7 +9,7 @@ from ..evidence.stats import detectable_gain, normal_interval
 from ..grpo import ALGORITHMS
 
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
-COLLAPSE = 0.45  # of the first entropy, within three windows
+COLLAPSE, COLLAPSE_STEPS = 0.45, 15  # this share of the first entropy, so soon; a healthy run gets there later
 
 # metric -> the median over the window at which to speak, and what to say
 THRESHOLDS = {
@@ -69,7 +69,7 @@ def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) ->
             yield message
     if could_warm_start and fmean(line.get("all_wrong_share", 0) for line in history[-WINDOW:]) > 0.5:
         yield "most groups have no right answer to learn from, but the rows have. Try --warm-start 30"
-    entropies = [line["entropy"] for line in history[: 3 * WINDOW] if line.get("entropy")]  # 0: all groups were skipped
+    entropies = [line["entropy"] for line in history[:COLLAPSE_STEPS] if line.get("entropy")]  # 0: all groups were skipped
     if len(entropies) >= WINDOW - 2 and fmean(entropies[-4:]) < COLLAPSE * fmean(entropies[:4]):
         yield (
             "entropy is collapsing: it has fallen by more than half in the first steps, and groups will soon be flat."

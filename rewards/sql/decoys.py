@@ -53,9 +53,11 @@ def is_plain(tree: Any) -> bool:
 
 def spelt_out(tree: Any) -> set[Any]:
     """The values that a query spells: all its text, and those selected numbers that are too large to be chance."""
-    values: set[Any] = {node.name for node in tree.find_all(exp.Literal) if node.is_string and node.name}
+    values: set[Any] = set()
     for node in tree.find_all(exp.Literal):
-        if node.is_number and not node.find_ancestor(exp.Predicate, exp.Limit, exp.Offset):
+        if node.is_string:
+            values |= {node.name} - {""}
+        elif not node.find_ancestor(exp.Predicate, exp.Limit, exp.Offset):
             with suppress(ValueError):
                 values |= {float(node.name)} - {*range(11), 100}
     return values
