@@ -1,12 +1,13 @@
 """The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
 
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields
 from itertools import takewhile
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batch import Ids
 from ..model import Cache
@@ -47,12 +48,13 @@ class FastSampler(GroupSampler):
             return decode(prompts, rollouts, seed)
 
     def decode_eager(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
-        """On a CPU the arithmetic is the cost: look only at slots in use, and let finished completions leave."""
+        """On a CPU the arithmetic is the cost: look only at slots in use, and compute only distinct live completions."""
         state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
         self.prefill(state, prompts, seed)
         while state.time < self.max_new_tokens and not self.all_finished(state):
             drop_finished(state)
-            self.step(state, int(state.cursor) + state.token.shape[1])
+            with once_each(self.model, *distinct_completions(state)):
+                self.step(state, int(state.cursor) + state.token.shape[1])
         return state
 
     def decode_graph(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
@@ -116,3 +118,29 @@ def drop_finished(state: State) -> None:
     if keep.float().mean() <= 0.75:  # dropping groups copies the cache, so wait until it is worth that
         state.cache, state.owner, state.position = state.cache[:, :, keep], state.owner[keep], state.position[keep]
         state.completion, state.token, state.finished = state.completion[keep], state.token[keep], state.finished[keep]
+
+
+def distinct_completions(state: State) -> tuple[Tensor, Tensor]:
+    """A place in the flattened state for each live text, and for each completion [groups, rollouts] its text's number.
+
+    Siblings often agree for many tokens. Nobody reads what a finished completion draws, so it gets text 0.
+    """
+    drawn = state.output[: int(state.time), state.completion.flatten()].T.tolist()
+    rollouts, text_of = state.token.shape[1], [0] * len(drawn)
+    numbers: dict[tuple[int, ...], int] = {}
+    places: dict[int, int] = {}
+    for place in (~state.finished).flatten().nonzero()[:, 0].tolist():
+        text_of[place] = numbers.setdefault((place // rollouts, *drawn[place]), len(numbers))
+        places.setdefault(text_of[place], place)
+    return state.token.new_tensor(list(places.values())), state.token.new_tensor(text_of).view_as(state.token)
+
+
+@contextmanager
+def once_each(model: nn.Module, places: Tensor, text_of: Tensor) -> Iterator[None]:
+    """Multiply the matrices by one row for each text, and hand the result to every completion that has that text."""
+    with ExitStack() as hooks:
+        for layer in model.modules() if len(places) < text_of.numel() else ():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: x[0].flatten(0, 1)[places]))
+                hooks.enter_context(layer.register_forward_hook(lambda _, x, y: y[text_of]))
+        yield

@@ -42,6 +42,11 @@ class Footprint:
         model = a.layers * sum(map(math.prod, shapes)) + a.vocabulary * a.width * (1 if a.tied_head else 2)
         return model, a.layers * self.config.lora_rank * sum(map(sum, shapes))
 
+    def packed_copies(self) -> tuple[int, int]:
+        """A CPU's second copy of the weights: the one that frozen.py keeps, or the one that lasts while sampling."""
+        model = self.parameters()[0] * (self.config.device == "cpu" and cpu_has("avx2"))
+        return (2 * model, 0) if self.config.lora_rank and self.number == 4 else (0, model * self.number)
+
     def per_cached_token(self) -> int:
         return 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_width * self.number
 
@@ -65,7 +70,7 @@ class Footprint:
         cache, prefilled = groups * slots * self.per_cached_token(), min(c.token_budget, groups * self.longest_prompt)
         rest = groups * rollouts * (3 * 4 * a.vocabulary + slots * (5 + a.heads // a.kv_heads * self.number))
         rest += prefilled * (2 * self.per_cached_token() + self.per_trained_token() // a.layers)
-        return cache, rest + (c.device == "cpu") * (0.75 * cache + cpu_has("avx2") * self.parameters()[0] * self.number)
+        return cache, rest + (c.device == "cpu") * 0.75 * cache + self.packed_copies()[1]
 
     def learning(self, groups: int) -> float:
         a, c = self.arch, self.config
@@ -79,7 +84,7 @@ class Footprint:
     def evaluation(self) -> float:
         (model, adapters), c = self.parameters(), self.config
         stages = 2 if c.warm_start else 1
-        weights = (model + stages * (adapters or model)) * self.number
+        weights = (model + stages * (adapters or model)) * self.number + self.packed_copies()[0]
         return PROCESS + weights + max(sum(self.sampling(self.evaluation_batch(n), n)) for n in (1, c.samples or 1))
 
     def training(self) -> float:
@@ -87,6 +92,7 @@ class Footprint:
         groups = math.ceil(c.prompts_per_step / int(os.environ.get("WORLD_SIZE", 1)))
         # For each trained number: itself, its gradient and two moments in fp32, and in bf16 a rounded copy.
         weights = (adapters or model) * (16 + 2 * (self.number == 2)) + model * self.number * bool(adapters or c.beta)
+        weights += self.packed_copies()[0]
         cache, rest = self.sampling(groups, c.rollouts_per_prompt)
         kept = cache * c.device.startswith("cuda")  # a CUDA graph holds on to its cache
         merging = (4 + 2) * model * bool(adapters and c.device == "cpu")  # an fp32 model, read from a mapped file

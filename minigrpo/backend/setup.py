@@ -15,6 +15,7 @@ from ..task.scoring import checked_scores
 from .adapters import load_adapters, made_for
 from .device import DTYPES
 from .fast_sampler import FastSampler
+from .frozen import pack_frozen
 from .huggingface import load_model, read_architecture
 from .memory import Footprint
 from .tokenizer import Tokenizer
@@ -60,6 +61,13 @@ class Setup:
     def load(self, folder: Path) -> Model:
         """A model that will not be trained."""
         return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
+
+    def load_base(self) -> Model:
+        """The model that training starts from. Under adapters nothing writes to it, so it can be packed for good."""
+        model = self.load(self.base)
+        if self.config.lora_rank:
+            pack_frozen(model)
+        return model
 
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
         """A run's model/; or `base` with the run's adapters, since rounding merged weights to bf16 loses more."""

@@ -48,7 +48,7 @@ class Evaluation:
         """Figures for the base model, alone or beside the `trained` one. A `folder` gets them and the answers."""
         setup, self.folder = self.setup, folder
         self.trained_on = training_prompts(trained.parent) if trained else set()
-        models = {"before": setup.load(setup.base)}
+        models = {"before": setup.load_base()}
         if trained and setup.config.warm_start:
             models["warm"] = setup.load_trained(trained.parent / "warm" / "model", models["before"])
         if trained:

@@ -69,7 +69,9 @@ def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) ->
             yield message
     if could_warm_start and fmean(line.get("all_wrong_share", 0) for line in history[-WINDOW:]) > 0.5:
         yield "most groups have no right answer to learn from, but the rows have. Try --warm-start 30"
-    entropies = [line["entropy"] for line in history[:COLLAPSE_STEPS] if line.get("entropy")]  # 0: all groups were skipped
+    entropies = [
+        line["entropy"] for line in history[:COLLAPSE_STEPS] if line.get("entropy")
+    ]  # 0: all groups were skipped
     if len(entropies) >= WINDOW - 2 and fmean(entropies[-4:]) < COLLAPSE * fmean(entropies[:4]):
         yield (
             "entropy is collapsing: it has fallen by more than half in the first steps, and groups will soon be flat."

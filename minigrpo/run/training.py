@@ -129,7 +129,7 @@ def build_trainer(
     c, usual = setup.config, ALGORITHMS[setup.config.algorithm]
     algorithm = replace(usual, advantages=advantages or usual.advantages, policy_loss=loss or usual.policy_loss)
     algorithm = replace(algorithm, clip_low=c.clip_low, clip_high=c.clip_high)
-    reference = setup.load(setup.base) if c.beta or c.lora_rank else None
+    reference = setup.load_base() if c.beta or c.lora_rank else None
     policy = adapted(reference, c.lora_rank, c.seed) if reference and c.lora_rank else load_model(setup.base, c.device)
     optimizer = Optimizer(policy, c)
     policy.to(DTYPES[c.precision])
