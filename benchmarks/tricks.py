@@ -5,6 +5,7 @@ Whole steps vary by a tenth, which would hide a trick. So each call that has one
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from copy import copy
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from minigrpo import batch, sampler
+from minigrpo.backend import fast_sampler
 from minigrpo.backend.allocator import tune_allocator
 from minigrpo.backend.device import clock, prepacked
 from minigrpo.backend.fast_sampler import FastSampler
@@ -25,7 +27,7 @@ from minigrpo.run.prepare import prepare, task_and_splits
 from minigrpo.run.training import build_trainer
 from minigrpo.trainer import Trainer
 
-PREFILL, LEARN = sampler.GroupSampler.prefill, Trainer.learn
+PREFILL, COMPLETE, LEARN = sampler.GroupSampler.prefill, FastSampler.complete, Trainer.learn
 
 
 def unstacked(self: Attention, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
@@ -63,10 +65,30 @@ def keeping_finished(self: FastSampler, *arguments: Any) -> None:
         sampler.GroupSampler.complete(self, *arguments)
 
 
+def every_sibling(*arguments: Any) -> None:
+    with patch.object(fast_sampler, "once_each", lambda *_: nullcontext()):
+        COMPLETE(*arguments)
+
+
+def unpacked(method: Callable[..., Any]) -> Callable[..., None]:
+    def call(owner: FastSampler | Trainer, *arguments: Any) -> None:
+        models = [owner.model] if isinstance(owner, FastSampler) else [owner.policy, owner.reference]
+        with ExitStack() as stack:
+            for layer in (layer for model in filter(None, models) for layer in model.modules()):
+                stack.enter_context(patch.dict(vars(layer)))
+                vars(layer).pop("forward", None)
+            method(owner, *arguments)
+
+    return call
+
+
 # A trick -> the method that has it, and a version without it.
 TRICKS: dict[str, tuple[type, str, Callable[..., Any]]] = {
     "finished completions leave": (FastSampler, "complete", keeping_finished),
     "prepacked matrices": (FastSampler, "complete", FastSampler.decode_eager),
+    "siblings that agree": (FastSampler, "complete", every_sibling),
+    "fp16 copy in sampling": (FastSampler, "complete", unpacked(COMPLETE)),
+    "fp16 copy in learning": (Trainer, "learn", unpacked(LEARN)),
     "prompts share their opening": (FastSampler, "prefill", prompts_apart),
     "stacked heads": (Attention, "forward", unstacked),
     "a pair is computed once": (batch.Predictions, "log_probs", every_pair),

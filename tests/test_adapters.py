@@ -18,6 +18,7 @@ from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.adapters import Adapter, adapted, load_adapters, save_adapters, save_merged
 from minigrpo.backend.fast_sampler import FastSampler
+from minigrpo.backend.frozen import fits_fp16, pack_frozen
 from minigrpo.backend.huggingface import load_model
 from minigrpo.batch import log_probs, pack
 from minigrpo.config import read_settings
@@ -63,6 +64,23 @@ def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path): 
         torch.testing.assert_close(log_p, drawn, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(ours(base), other(theirs(source)), atol=1e-4, rtol=1e-4)
     assert (ours(base) - drawn).abs().max() > 0.1
+
+
+@pytest.mark.skipif(not fits_fp16(torch.ones(2, 2)), reason="needs an x86 CPU")
+@pytest.mark.parametrize("kind", KINDS)
+def test_frozen_matrices_are_packed_only_where_that_changes_no_log_probability_or_gradient(folders, kind):  # noqa: F811
+    def outcome(packed):
+        base = load_model(folders / kind).bfloat16().float().requires_grad_(False)
+        base.blocks[0].down.weight += 1e-5  # no longer a bf16 value
+        if packed:
+            pack_frozen(base)
+            assert "forward" in vars(base.head) and "forward" not in vars(base.blocks[0].down)
+        policy = adapted(base, rank=3)
+        log_p = log_probs(policy, pack([[5, 6, 7, 8]], 64, policy.device)[0], [[7, 8, 9]], 1.0)
+        log_p.sum().backward()
+        return log_p, sampled(policy, [5, 6]), [weight.grad for weight in policy.parameters() if weight.requires_grad]
+
+    torch.testing.assert_close(outcome(packed=True), outcome(packed=False), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])

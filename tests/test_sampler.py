@@ -86,6 +86,16 @@ def test_the_plain_sampler_and_the_fast_one_draw_the_same_tokens(tiny, temperatu
     assert plain(PROMPTS, 4, [0]) == fast(PROMPTS, 4, [0])
 
 
+def test_siblings_that_agree_are_computed_once_and_draw_the_plain_samplers_tokens(tiny):
+    model, rows = load_model(tiny), []
+    plain, fast = (kind(model, STOPS, 20, 0.1, 512) for kind in (GroupSampler, FastSampler))
+    expected = plain(PROMPTS, 6, [0])
+    model.head.register_forward_hook(lambda _, x, y: rows.append(y.shape[:-1].numel()))
+    assert fast(PROMPTS, 6, [0]) == expected
+    texts = [{(g, *c[:n]) for g, group in enumerate(expected) for c in group if len(c) > n} for n in range(1, 20)]
+    assert rows[1:] == list(map(len, texts)) and rows[1] < 6 * len(PROMPTS)
+
+
 def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, monkeypatch):
     captures = []
     monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: captures.append(step()) or step)

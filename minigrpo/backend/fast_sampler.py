@@ -48,7 +48,7 @@ class FastSampler(GroupSampler):
             return decode(prompts, rollouts, seed)
 
     def decode_eager(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
-        """On a CPU the arithmetic is the cost: look only at slots in use, and compute only distinct live completions."""
+        """On a CPU the arithmetic is the cost: look only at slots in use, and compute each live text once."""
         state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
         self.prefill(state, prompts, seed)
         while state.time < self.max_new_tokens and not self.all_finished(state):
