@@ -23,7 +23,7 @@ from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.cli import Parser, configure
 from minigrpo.evidence.tables import aligned
 from minigrpo.model import Attention, Cache, rotate
-from minigrpo.run.prepare import prepare, task_and_splits
+from minigrpo.run.prepare import prepare, ranked, task_and_splits
 from minigrpo.run.training import build_trainer
 from minigrpo.trainer import Trainer
 
@@ -133,8 +133,9 @@ def main() -> None:
     parser = Parser(str(__doc__))
     parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=list(TRICKS))
     flags = parser.flags(None)
-    config = replace(configure(flags), learning_rate=0)  # every repeat of the step is then the same
-    trainer = build_trainer(prepare(config, *task_and_splits(config)))
+    task, splits = task_and_splits(config := configure(flags))
+    config = replace(ranked(config, task), learning_rate=0)  # every repeat of the step is then the same
+    trainer = build_trainer(prepare(config, task, splits))
     steps = [next(trainer.steps()).metrics for _ in range(2)]  # the first warms up
     step = sum(value for name, value in steps[1].items() if name.endswith("_seconds"))
     rows = [[f"a step takes {step:.1f} s", "saves", "of a step"]]
