@@ -122,7 +122,9 @@ def stack(rows: list[Tree], device: torch.device) -> Batch:
     def grid(lists: list[list[int]]) -> Tensor:
         return torch.tensor([values + [0] * (slots - len(values)) for values in lists], device=device)
 
-    paths = {i: n * slots + torch.tensor(path) for n, row in enumerate(rows) for i, path in row.paths.items()}
+    paths: dict[int, Tensor] = {}
+    for number, row in enumerate(rows):
+        paths |= {index: number * slots + torch.tensor(path) for index, path in row.paths.items()}
     return Batch(grid([r.tokens for r in rows]), grid([r.positions for r in rows]), grid([r.ends for r in rows]), paths)
 
 

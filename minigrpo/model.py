@@ -81,19 +81,18 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
-        arch, (rows, tokens, _) = self.arch, x.shape
-        qkv = self.qkv(x).view(rows, tokens, -1, arch.head_width).transpose(1, 2)
+        arch, tokens = self.arch, x.shape[1]
+        qkv = self.qkv(x).unflatten(2, (-1, arch.head_width)).transpose(1, 2)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)  # [rows, heads, tokens, head_width]
         q = rotate(self.q_norm(q), cos, sin)
         k = rotate(self.k_norm(k), cos, sin)
         if cache is not None:
             k, v = cache.extend(k, v, length=bias.shape[-1])
         # The heads that share a key head are stacked as more queries of one head, so no key is copied or read twice.
-        sharers = arch.heads // arch.kv_heads
-        q = q.reshape(rows, arch.kv_heads, sharers * tokens, arch.head_width)
+        q = q.unflatten(1, (arch.kv_heads, -1)).flatten(2, 3)  # [rows, kv_heads, sharers * tokens, head_width]
         with sdpa_kernel(KERNELS):
             y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
-        y = y.unflatten(2, (sharers, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
+        y = y.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
         return self.out(y.flatten(2))
 
 

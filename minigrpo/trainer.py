@@ -1,7 +1,6 @@
 """The GRPO loop: sample groups, score them, compare siblings, and move the policy toward the better ones.
 
-examples/plain_grpo.py is the same algorithm on one page. Read on in this order: grpo.py (the objective), batch.py,
-sampler.py, model.py.
+examples/plain_grpo.py is the same algorithm on one page. Read on in grpo.py, batch.py, sampler.py and model.py.
 
 Under `torchrun`, `processes.share` takes this process's part of a list, and `processes.gather` joins the parts.
 In a single process, both return their input.
