@@ -5,6 +5,8 @@ db: spider/database
 max_prompt_tokens: 400  # the largest schemas would take most of the time
 warm_start: 80
 warm_learning_rate: 2e-4
+steps: 60
+token_budget: 1600  # so that a long schema is not computed again for every few completions
 reward: {design: partial, cost: relative}
 eval_examples: 128
 eval_every: 25
