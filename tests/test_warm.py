@@ -64,10 +64,14 @@ def test_a_run_that_is_stopped_in_either_stage_resumes_exactly(commands, warm, t
     assert lines(halted / "metrics.jsonl")[-1]["kl"] > 0
 
 
-def test_a_warm_start_alone_is_a_whole_run(commands, warm):
-    run = train(warm(lora_rank=4, steps=0, eval_examples=2))
+def test_a_warm_start_alone_is_a_whole_run(commands, warm, capsys):
+    run = train(warm(**WAYS[1], steps=0, eval_examples=2))
+    bars = capsys.readouterr().err
+    assert "test, warm" in bars and "test, after" not in bars  # one model answers once
+    assert all(line["after"] == line["warm"] != line["before"] for line in lines(run / "answers.jsonl"))
     assert outcome(run)[2] == outcome(run / "warm")[2] and (run / "report.html").exists()
     assert commands.train("--resume", run, "--steps", 1).status == 0 and len(lines(run / "metrics.jsonl")) == 1
+    assert "test, after" in commands.eval(run, "--steps", 0).err
 
 
 def test_rows_without_right_answers_are_refused_before_anything_is_written(config, tmp_path):

@@ -52,7 +52,8 @@ class Evaluation:
         if trained and setup.config.warm_start:
             models["warm"] = setup.load_trained(trained.parent / "warm" / "model", models["before"])
         if trained:
-            models["after"] = setup.load_trained(trained, models["before"])
+            moved = setup.config.steps or any(read_lines(trained.parent / "metrics.jsonl")) or "warm" not in models
+            models["after"] = setup.load_trained(trained, models["before"]) if moved else models["warm"]
         answers: list[dict[str, Any]] = []
         held_out = [name for name in setup.splits if name != "train"]
         results: dict[str, Any] = {"model": setup.config.model, "eval_data": setup.config.eval_data}
@@ -91,7 +92,8 @@ class Evaluation:
         scores: dict[str, list[Score]] = {}
         for side, model in models.items():
             draw = self.remembered if side == "before" else generate
-            groups = draw(setup, model, examples, 0, f"{name}, {side}")
+            if side != "after" or model is not models.get("warm"):  # a warm start alone has answered already
+                groups = draw(setup, model, examples, 0, f"{name}, {side}")
             texts = [setup.decode(group[0]) for group in groups]
             scores[side] = [group[0] for group in setup.score(examples, groups)]
             result[side], result["intervals"][side] = describe(scores[side])
