@@ -29,7 +29,7 @@ trials:
   tickets-temperature-1.8: {<<: *tickets, temperature: 1.8}
   tickets-16-prompts-rate-2e-5: {<<: *tickets, prompts_per_step: 16, learning_rate: 2e-5}
   tickets-beta-0.3: {<<: *tickets, precision: fp32, beta: 0.3}
-  tickets-groups-of-32: {<<: *tickets, precision: fp32, rollouts_per_prompt: 32}
+  tickets-groups-of-32: {<<: *tickets, precision: fp32, rollouts_per_prompt: 32, beta: 0.1}
   tickets-warm: {<<: *tickets, warm_start: 60, steps: 0}
 
   # In a folder spider/, as docs/results.md describes.
