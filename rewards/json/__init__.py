@@ -44,10 +44,9 @@ class JsonTask(Task):
     cpu_prompts_per_step = 8
     recipe = {  # benchmarks/search.yaml has the trials that chose it
         "lora_rank": 32,
-        "learning_rate": 3e-5,
+        "learning_rate": 6e-5,
         "schedule": "linear",
         "skip_flat_groups": True,
-        "prompts_per_step": 16,
         "token_budget": 1400,  # lets the prompts share their long opening
     }
     max_new_tokens = 64
