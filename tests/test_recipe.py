@@ -90,9 +90,11 @@ def test_the_rate_that_is_logged_and_applied_rises_and_then_falls(config, traine
     assert Config(learning_rate=1, warmup_steps=2).rate_at(100) == 1
 
 
-@pytest.mark.parametrize(("steps_to_a_third", "warned"), [(10, True), (100, False)])
-def test_entropy_that_falls_fast_is_named_within_fifteen_steps(steps_to_a_third, warned):
-    calm = {"flat_share": 0.5, "top_answer_share": 0.2, "cut_off_share": 0, "kl": 0.1}
+@pytest.mark.parametrize(
+    ("steps_to_a_third", "flat", "warned"), [(10, 0.5, True), (100, 0.5, False), (10, 0.15, False)]
+)
+def test_entropy_that_falls_fast_and_flattens_groups_is_named_within_fifteen_steps(steps_to_a_third, flat, warned):
+    calm = {"flat_share": flat, "top_answer_share": 0.2, "cut_off_share": 0, "kl": 0.1}
     history = [calm | {"entropy": 0.3 / 3 ** min(1, n / steps_to_a_third) * (n % 7 != 5)} for n in range(100)]
     assert any("entropy is collapsing" in message for message in alerts(history[:15])) == warned
     assert bool(list(alerts(history))) == warned

@@ -60,6 +60,13 @@ def clip_alerts(config: Config) -> Iterator[str]:
         yield f"{name}'s clipping cannot act: with one update a batch the ratio is 1. Try --updates-per-batch 2"
 
 
+def collapsing(early: Sequence[dict[str, Any]]) -> bool:
+    """Entropy also falls fast when a model learns a format, which does no harm while its groups still differ."""
+    entropies = [line["entropy"] for line in early if line.get("entropy")]  # 0: all groups were skipped
+    fell = len(entropies) >= WINDOW - 2 and fmean(entropies[-4:]) < COLLAPSE * fmean(entropies[:4])
+    return fell and fmean(line["flat_share"] for line in early[-4:]) > 0.25
+
+
 def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) -> Iterator[str]:
     """The warnings that hold at the latest of these lines of metrics.jsonl."""
     if len(history) < WINDOW:
@@ -69,12 +76,9 @@ def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) ->
             yield message
     if could_warm_start and fmean(line.get("all_wrong_share", 0) for line in history[-WINDOW:]) > 0.5:
         yield "most groups have no right answer to learn from, but the rows have. Try --warm-start 30"
-    entropies = [
-        line["entropy"] for line in history[:COLLAPSE_STEPS] if line.get("entropy")
-    ]  # 0: all groups were skipped
-    if len(entropies) >= WINDOW - 2 and fmean(entropies[-4:]) < COLLAPSE * fmean(entropies[:4]):
+    if collapsing(history[:COLLAPSE_STEPS]):
         yield (
-            "entropy is collapsing: it has fallen by more than half in the first steps, and groups will soon be flat."
+            "entropy is collapsing: it has fallen by more than half in the first steps, and groups are going flat."
             " Start again with a lower --learning-rate, unless the task is already solved"
         )
     held_out = [line["eval_accuracy"] for line in history if "eval_accuracy" in line]
