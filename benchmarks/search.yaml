@@ -16,7 +16,6 @@ trials:
 
   efficiency: &efficiency {<<: *sql, steps: 30, learning_rate: 4e-5, reward: {questions: slow, cost: relative}}
   efficiency-control: {<<: *efficiency, reward: {questions: slow, steps_per_unit: 1000000000}}  # t is 0 for all
-  efficiency-groups-of-32: {<<: *efficiency, precision: fp32, rollouts_per_prompt: 32, beta: 0.1}
 
   tickets: &tickets
     task: json
