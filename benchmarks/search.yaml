@@ -10,7 +10,7 @@ trials:
     learning_rate: 2e-5
     schedule: linear
   sql-rate-6e-5: {<<: *sql, learning_rate: 6e-5}
-  sql-dr-grpo: {<<: *sql, precision: fp32, learning_rate: 6e-5, algorithm: dr_grpo}
+  sql-dr-grpo: {<<: *sql, learning_rate: 6e-5, algorithm: dr_grpo}
   sql-all-weights: {<<: *sql, lora_rank: 0, learning_rate: 1.5e-6, skip_flat_groups: true, prompts_per_topic: 4,
     answer_opening: "```sql\n", stop_text: "```"}
   sql-2-prompts-rank-8: {<<: *sql, prompts_per_step: 2, lora_rank: 8, learning_rate: 6e-5}
