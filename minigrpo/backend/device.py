@@ -55,20 +55,20 @@ def prepacked(model: nn.Module) -> Iterator[None]:
 
     The packed copies last only as long as the block, so they cannot go stale.
     """
-
-    def linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and can_prepack(layer.weight)]
     layers = [layer for layer in layers if "forward" not in vars(layer)]  # an outer block has packed the others
     try:
         for layer in layers:
             weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-            vars(layer)["forward"] = partial(linear, weight, layer.bias)
+            vars(layer)["forward"] = partial(onednn_linear, weight, layer.bias)
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
+
+
+def onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def can_prepack(weight: Tensor) -> bool:

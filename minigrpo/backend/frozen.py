@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .device import can_prepack
+from .device import can_prepack, onednn_linear
 
 FP16_RESOLUTION = 2.0**-24  # its smallest step, which only weights near 0 are rounded to
 
@@ -23,7 +23,7 @@ class FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ context.weight, None, None
+        return onednn_linear(context.weight.T, None, gradient), None, None  # `@` calls MKL, which is slower on AMD
 
 
 def pack_frozen(model: nn.Module) -> None:
