@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from minigrpo.backend.device import DTYPES, choose_device, clock
+from minigrpo.backend.device import DTYPES, can_prepack, choose_device, clock, onednn_linear
 from minigrpo.backend.huggingface import read_architecture
 from minigrpo.model import Model
 
@@ -19,6 +19,12 @@ def best_seconds(work: Callable[[], object]) -> float:
         started, _, ended = clock(), work(), clock()
         best = min(best, ended - started)
     return best
+
+
+def best_rate(x: torch.Tensor, weight: torch.Tensor) -> float:
+    """Multiplications a second, by the faster of torch's default library and oneDNN."""
+    products = [partial(torch.mm, x, weight.T)] + [partial(onednn_linear, weight, None, x)] * can_prepack(weight)
+    return len(x) * weight.numel() / min(map(best_seconds, products))
 
 
 def matrix_sizes(w: Workload) -> tuple[list[torch.Size], int, int]:
@@ -41,8 +47,7 @@ def floor_seconds(w: Workload) -> tuple[float, float]:
     shapes, body, head = matrix_sizes(w)
 
     randn = partial(torch.randn, device=device, dtype=dtype)
-    inputs = ((randn(rows, shape[1]), randn(shape).T) for shape in shapes for rows in (512, 2048, 8192))
-    rate = max(len(x) * weight.numel() / best_seconds(partial(torch.mm, x, weight)) for x, weight in inputs)
+    rate = max(best_rate(randn(rows, shape[1]), randn(shape)) for shape in shapes for rows in (512, 2048, 8192))
     memory = torch.ones(2**28, device=device)  # far larger than any cache
     bandwidth = memory.nbytes / best_seconds(memory.sum)
 
