@@ -1,7 +1,7 @@
 """Faster products with frozen fp32 matrices, on an x86 CPU.
 
 A checkpoint's bf16 values fit in fp16. FBGEMM stores them so and still computes in fp32: the result is the same, and
-half as many bytes are read, which is most of what a decode step costs.
+half as many bytes are read, which is most of what a decode step costs. The backward pass reads the fp32 matrix.
 """
 
 from collections.abc import Callable
