@@ -89,8 +89,9 @@ def test_adapters_learn_in_fp32_beside_a_frozen_reference_that_takes_no_memory(t
     loop = trainer(**ADAPTERS, device=device, precision=precision, steps=40)
     frozen = {name: weight.clone() for name, weight in loop.reference.state_dict().items()}
     steps = list(loop.steps())
-    first, last = (sum(s.reward for group in step.groups for s in group.scores) for step in (steps[0], steps[-1]))
-    assert last > 2 * first and steps[0].metrics["kl"] == 0 < steps[-1].metrics["kl"]
+    rewards = [sum(s.reward for group in step.groups for s in group.scores) for step in steps]
+    assert sum(rewards[-10:]) > 1.3 * sum(rewards[:10])  # one step's reward can double by chance
+    assert steps[0].metrics["kl"] == 0 < steps[-1].metrics["kl"]
     assert {w.data_ptr() for w in loop.reference.parameters()} < {w.data_ptr() for w in loop.policy.parameters()}
     assert all(torch.equal(weight, frozen[name]) for name, weight in loop.reference.state_dict().items())
     assert {weight.dtype for weight in loop.optimizer.weights.values()} == {torch.float32}

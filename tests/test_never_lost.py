@@ -54,6 +54,11 @@ class Hanging(toy.Letters):
 """
 
 
+def heed_signals():
+    """Tests that run under nohup would pass its ignored SIGHUP on."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 @pytest.fixture
 def straight(config, tmp_path):
     return outcome(train(config(out=tmp_path / "straight")))
@@ -72,7 +77,7 @@ def hanging(config, tmp_path, monkeypatch):
     @contextmanager
     def start(*launcher, output=subprocess.PIPE):
         command = [sys.executable, *launcher, ROOT / "train.py", "--config", "toy.yaml", "--out", "run"]
-        with subprocess.Popen(command, stdout=output, stderr=output, text=True) as process:
+        with subprocess.Popen(command, stdout=output, stderr=output, text=True, preexec_fn=heed_signals) as process:
             try:
                 while not (tmp_path / "hanging").exists():
                     assert process.poll() is None
