@@ -86,11 +86,11 @@ def test_frozen_matrices_are_packed_only_where_that_changes_no_log_probability_o
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_adapters_learn_in_fp32_beside_a_frozen_reference_that_takes_no_memory(trainer, device, precision):
-    loop = trainer(**ADAPTERS, device=device, precision=precision, steps=40)
+    loop = trainer(**ADAPTERS, device=device, precision=precision, steps=60)
     frozen = {name: weight.clone() for name, weight in loop.reference.state_dict().items()}
     steps = list(loop.steps())
     rewards = [sum(s.reward for group in step.groups for s in group.scores) for step in steps]
-    assert sum(rewards[-10:]) > 1.3 * sum(rewards[:10])  # one step's reward can double by chance
+    assert sum(rewards[-10:]) > 2 * sum(rewards[:10])  # one step's reward can double by chance
     assert steps[0].metrics["kl"] == 0 < steps[-1].metrics["kl"]
     assert {w.data_ptr() for w in loop.reference.parameters()} < {w.data_ptr() for w in loop.policy.parameters()}
     assert all(torch.equal(weight, frozen[name]) for name, weight in loop.reference.state_dict().items())
