@@ -68,7 +68,10 @@ def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path): 
 
 @pytest.mark.skipif(not fits_fp16(torch.ones(2, 2)), reason="needs an x86 CPU")
 @pytest.mark.parametrize("kind", KINDS)
-def test_frozen_matrices_are_packed_only_where_that_changes_no_log_probability_or_gradient(folders, kind):  # noqa: F811
+@pytest.mark.parametrize("amd", [False, True])
+def test_frozen_matrices_are_packed_only_where_that_changes_no_value_or_gradient(folders, kind, amd, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("minigrpo.backend.frozen.AMD", amd)
+
     def outcome(packed):
         base = load_model(folders / kind).bfloat16().float().requires_grad_(False)
         base.blocks[0].down.weight += 1e-5  # no longer a bf16 value

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .device import can_prepack, onednn_linear
+from .device import can_prepack, cpu_has, onednn_linear
 
 FP16_RESOLUTION = 2.0**-24  # its smallest step, which only weights near 0 are rounded to
+AMD = cpu_has("sse4a")  # no Intel CPU has it
 
 
 class FrozenProduct(torch.autograd.Function):
@@ -23,7 +24,8 @@ class FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return onednn_linear(context.weight.T, None, gradient), None, None  # `@` calls MKL, which is slower on AMD
+        # `@` calls MKL, which is faster than oneDNN on Intel, and can be half as fast on AMD.
+        return onednn_linear(context.weight.T, None, gradient) if AMD else gradient @ context.weight, None, None
 
 
 def pack_frozen(model: nn.Module) -> None:
