@@ -122,7 +122,7 @@ def test_a_schema_keeps_its_checks_but_a_stored_run_keeps_its_prompt(commands, t
     data = write_rows(tmp_path / "rows.jsonl", [{"question": "?", "query": "SELECT s FROM t"}])
     flags = ["--task", "sql", "--db", db, "--data", data, "--model", tiny, "--max-new-tokens", 1, "--eval-examples", 0]
     commands.train(*flags, "--steps", 1, "--out", run, "--prompt-version", 1)
-    released = yaml.safe_load((ROOT / "tests/released/run/config.yaml").read_text())
+    released = yaml.safe_load((ROOT / "tests/released/2a8ad31/run/config.yaml").read_text())
     record = yaml.safe_load((run / "config.yaml").read_text())
     (run / "config.yaml").write_text(yaml.safe_dump({k: record[k] for k in [*released, "lora_rank", "answer_opening"]}))
     assert commands.train("--resume", run, "--steps", 2).status == 0
