@@ -13,8 +13,9 @@ import torch
 
 from minigrpo import Config, Example, Score, Task
 from minigrpo.backend.device import clock
-from minigrpo.run.prepare import planned, prepare
-from minigrpo.run.training import build_trainer
+from minigrpo.run.grpo_stage import build_trainer, timed_steps
+from minigrpo.run.prepare import prepare
+from minigrpo.run.settings import Choices
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,13 @@ def peak_bytes() -> int:
 
 
 class RandomReward(Task):
+    def __init__(self, texts: list[str]) -> None:
+        super().__init__()
+        self.texts = texts
+
+    def splits(self) -> dict[str, list[Example]]:
+        return {"train": [Example(text) for text in self.texts]}
+
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         return [Score(random.random()) for _ in completions]
 
@@ -71,13 +79,12 @@ def run_minigrpo(w: Workload) -> Timing:
         lora_rank=w.lora_rank,
         eval_examples=0,
     )
-    setup = prepare(config, RandomReward(), {"train": [Example(text) for text in w.texts()]})
+    setup = prepare(Choices(config), "train", RandomReward(w.texts()))
     setup.tokenizer.stop_ids = frozenset()  # every completion runs to the limit
-    planned(setup, may_lower=True, training=True)
     timing.estimated_bytes = setup.footprint().training()
     trainer = build_trainer(setup)
     timing.start_up = (last := clock()) - started
-    for step in trainer.steps():
+    for step in timed_steps(trainer, first=1):
         timing.steps.append(clock() - last)
         timing.sampling.append(step.metrics["sample_seconds"])
         last = clock()

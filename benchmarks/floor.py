@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from minigrpo.backend.device import DTYPES, can_prepack, choose_device, clock, onednn_linear
+from minigrpo.backend.device import DTYPES, choose_device, clock
 from minigrpo.backend.huggingface import read_architecture
+from minigrpo.backend.products import can_prepack, onednn_linear
 from minigrpo.model import Model
 
 from .contenders import Workload

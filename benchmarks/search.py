@@ -6,39 +6,40 @@ A trial never sees a test row. It is judged on training rows that it holds out: 
 import argparse
 import shutil
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import yaml
 
-from minigrpo import Config
+from minigrpo import Config, load_task, train
 from minigrpo.backend.allocator import tune_allocator
 from minigrpo.backend.files import append_lines, read_lines
 from minigrpo.evidence.evaluate import Evaluation
-from minigrpo.run.prepare import prepare, task_and_splits
-from minigrpo.run.training import train_and_evaluate
+from minigrpo.evidence.record import read_record
+from minigrpo.run.prepare import prepare
+from minigrpo.run.settings import Choices
 from minigrpo.task.contract import hold_out
-from minigrpo.task.loader import showing
 
 PLAN = Path(__file__).with_suffix(".yaml")
 VALIDATION_SHARE, VALIDATION_ROWS = 0.25, 192
 
 
 def trial(config: Config) -> dict[str, Any]:
-    task, splits = task_and_splits(config)
-    column = task.holdout_column or "topic"
-    rows = hold_out([example.row for example in splits["train"]], column, VALIDATION_SHARE, seed=0)
-    setup = prepare(config, task, {name: task.examples(part) for name, part in rows.items()})
-    with showing(task, setup.config):
-        folder = train_and_evaluate(setup, {}, False, ExitStack(), "")
-        shared, own = folder.parent / "base_answers.jsonl", folder / "base_answers.jsonl"
-        if shared.exists():  # the untrained model answers once for all trials
-            shutil.copyfile(shared, own)
-        validation = Evaluation(setup, VALIDATION_ROWS).run(folder, folder / "model")["splits"]["test"]
-        shutil.copyfile(own, shared)
+    task = load_task(config)
+    rows = [example.row for example in task.splits()["train"]]
+    parts = hold_out(rows, task.holdout_column or "topic", VALIDATION_SHARE, seed=0)
+    with patch.object(task, "splits", return_value={name: task.examples(part) for name, part in parts.items()}):
+        folder = train(config, task)
+        record = read_record(folder)
+        setup = prepare(Choices(config, record=record), "evaluate", task)
+    shared, own = folder.parent / "base_answers.jsonl", folder / "base_answers.jsonl"
+    if shared.exists():  # the untrained model answers once for all trials
+        shutil.copyfile(shared, own)
+    validation = Evaluation(setup, VALIDATION_ROWS).run(folder, record)["splits"]["test"]
+    shutil.copyfile(own, shared)
     last = list(read_lines(folder / "metrics.jsonl"))[-10:]
     result = {side: validation[side] for side in ("before", "warm", "after") if side in validation}
     result["last_ten_steps"] = {k: fmean(line[k] for line in last) for k in ("entropy", "kl", "flat_share") if last}

@@ -5,26 +5,27 @@ Whole steps vary by a tenth, which would hide a trick. So each call that has one
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
 from copy import copy
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minigrpo import batch, sampler
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.allocator import tune_allocator
-from minigrpo.backend.device import clock, prepacked
+from minigrpo.backend.device import clock
 from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.cli import Parser, configure
+from minigrpo.backend.products import Matrix, with_matrices
+from minigrpo.cli import Parser, given_config
 from minigrpo.evidence.tables import aligned
 from minigrpo.model import Attention, Cache, rotate
-from minigrpo.run.prepare import prepare, ranked, task_and_splits
-from minigrpo.run.training import build_trainer
+from minigrpo.run.grpo_stage import build_trainer, timed_steps
+from minigrpo.run.prepare import prepare
+from minigrpo.run.settings import Choices
 from minigrpo.trainer import Trainer
 
 PREFILL, COMPLETE, LEARN = sampler.GroupSampler.prefill, FastSampler.complete, Trainer.learn
@@ -60,35 +61,43 @@ def full_rows(*arguments: Any) -> None:
         LEARN(*arguments)
 
 
-def keeping_finished(self: FastSampler, *arguments: Any) -> None:
-    with prepacked(self.model):
-        sampler.GroupSampler.complete(self, *arguments)
-
-
-def every_sibling(*arguments: Any) -> None:
-    with patch.object(fast_sampler, "once_each", lambda *_: nullcontext()):
+def keeping_finished(*arguments: Any) -> None:
+    with patch.object(fast_sampler, "drop_finished", lambda state: None):
         COMPLETE(*arguments)
 
 
-def unpacked(method: Callable[..., Any]) -> Callable[..., None]:
-    def call(owner: FastSampler | Trainer, *arguments: Any) -> None:
-        models = [owner.model] if isinstance(owner, FastSampler) else [owner.policy, owner.reference]
-        with ExitStack() as stack:
-            for layer in (layer for model in filter(None, models) for layer in model.modules()):
-                stack.enter_context(patch.dict(vars(layer)))
-                vars(layer).pop("forward", None)
-            method(owner, *arguments)
+def not_prepacked(*arguments: Any) -> None:
+    with patch.object(fast_sampler, "prepacked", lambda layer: layer):
+        COMPLETE(*arguments)
 
-    return call
+
+def every_sibling(*arguments: Any) -> None:
+    with patch.object(fast_sampler.DistinctTexts, "find", lambda *_: None):
+        COMPLETE(*arguments)
+
+
+def plain(layer: Matrix) -> nn.Linear:
+    linear = nn.Linear(1, 1)
+    linear.weight, linear.bias = layer.weight, layer.bias  # type: ignore[assignment]
+    return linear
+
+
+def sampled_from_fp32(self: FastSampler, *arguments: Any) -> None:
+    COMPLETE(replace(self, model=with_matrices(self.model, plain)), *arguments)
+
+
+def learnt_from_fp32(self: Trainer, *arguments: Any) -> None:
+    reference = self.reference and with_matrices(self.reference, plain)
+    LEARN(replace(self, policy=with_matrices(self.policy, plain), reference=reference), *arguments)
 
 
 # A trick -> the method that has it, and a version without it.
 TRICKS: dict[str, tuple[type, str, Callable[..., Any]]] = {
     "finished completions leave": (FastSampler, "complete", keeping_finished),
-    "prepacked matrices": (FastSampler, "complete", FastSampler.decode_eager),
+    "prepacked matrices": (FastSampler, "complete", not_prepacked),
     "siblings that agree": (FastSampler, "complete", every_sibling),
-    "fp16 copy in sampling": (FastSampler, "complete", unpacked(COMPLETE)),
-    "fp16 copy in learning": (Trainer, "learn", unpacked(LEARN)),
+    "fp16 copy in sampling": (FastSampler, "complete", sampled_from_fp32),
+    "fp16 copy in learning": (Trainer, "learn", learnt_from_fp32),
     "prompts share their opening": (FastSampler, "prefill", prompts_apart),
     "stacked heads": (Attention, "forward", unstacked),
     "a pair is computed once": (batch.Predictions, "log_probs", every_pair),
@@ -112,11 +121,11 @@ def seconds(function: Callable[..., Any], owner: Any, *arguments: Any) -> float:
     return clock() - started
 
 
-def saved_seconds(trainer: Trainer, kind: type, method: str, plain: Callable[..., Any]) -> float:
+def saved_seconds(trainer: Trainer, kind: type, method: str, without: Callable[..., Any]) -> float:
     fast, saved = getattr(kind, method), []
 
     def both(*arguments: Any) -> Any:
-        times = [seconds(function, *arguments) for function in (fast, plain, plain, fast)]
+        times = [seconds(function, *arguments) for function in (fast, without, without, fast)]
         saved.append((times[1] + times[2] - times[0] - times[3]) / 2)
         return fast(*arguments)
 
@@ -130,14 +139,13 @@ def saved_seconds(trainer: Trainer, kind: type, method: str, plain: Callable[...
 
 def main() -> None:
     tune_allocator()
-    parser = Parser(str(__doc__))
+    parser = Parser("--task NAME [flags]", str(__doc__))
     parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=list(TRICKS))
     flags = parser.flags(None)
-    task, splits = task_and_splits(config := configure(flags))
-    config = replace(ranked(config, task), learning_rate=0)  # every repeat of the step is then the same
-    trainer = build_trainer(prepare(config, task, splits))
-    steps = [next(trainer.steps()).metrics for _ in range(2)]  # the first warms up
-    step = sum(value for name, value in steps[1].items() if name.endswith("_seconds"))
+    trainer = build_trainer(prepare(Choices(given_config(flags), flags.get("config"))))
+    trainer.learning_rate = lambda step: 0.0  # every repeat of the step is then the same
+    next(trainer.steps())  # warms up
+    step = next(timed_steps(trainer, first=1)).metrics["seconds"]
     rows = [[f"a step takes {step:.1f} s", "saves", "of a step"]]
     for name in flags["tricks"]:
         saved = saved_seconds(trainer, *TRICKS[name])

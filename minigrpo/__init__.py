@@ -3,22 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import released
 from .config import Config
 from .errors import UserError
-from .task import Answer, Example, Probes, Score, Task, load_task
+from .run.settings import load_task
+from .task import Answer, Example, Probes, Score, Task
 
 if TYPE_CHECKING:
+    from . import cli
     from .run.asking import load
     from .run.training import train
 
-__all__ = ["Answer", "Config", "Example", "Probes", "Score", "Task", "UserError", "load", "load_task", "train"]
+__all__ = ["Answer", "Config", "Example", "Probes", "Score", "Task", "UserError", "cli", "load", "load_task", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """`train` and `load` are imported on first use, so that scoring text never waits for torch."""
+    """These are imported on first use, so that scoring text never waits for torch."""
+    if name == "cli":
+        return import_module("minigrpo.cli")
     if module := {"train": "training", "load": "asking"}.get(name):
         return getattr(import_module(f"minigrpo.run.{module}"), name)
-    if name in (*released.MOVED, "rewards"):
-        return import_module(f"minigrpo.{name}")
     raise AttributeError(f"module 'minigrpo' has no attribute {name!r}")

@@ -125,7 +125,10 @@ def stack(rows: list[Tree], device: torch.device) -> Batch:
     paths: dict[int, Tensor] = {}
     for number, row in enumerate(rows):
         paths |= {index: number * slots + torch.tensor(path) for index, path in row.paths.items()}
-    return Batch(grid([r.tokens for r in rows]), grid([r.positions for r in rows]), grid([r.ends for r in rows]), paths)
+    tokens = grid([row.tokens for row in rows])
+    positions = grid([row.positions for row in rows])
+    ends = grid([row.ends for row in rows])
+    return Batch(tokens, positions, ends, paths)
 
 
 class Predictions:

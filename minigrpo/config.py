@@ -1,122 +1,144 @@
-"""Every setting, with its default, its help and its check. This gives the flags, the YAML file and a run's record."""
+"""Every setting, with its default, its help and its check. This gives the flags, the YAML keys and a run's record.
+
+run/settings.py lays the machine's, the algorithm's, the task's and the user's values over these defaults.
+"""
 
 import json
 import math
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-import yaml
-
-from .errors import UserError, read_text, unknown
+from .errors import UserError, unknown
 
 T = TypeVar("T")
+Settings = dict[str, Any]  # some settings, by name
 
 
-def setting(default: Any, help: str, **checks: Any) -> Any:
-    """A dataclass field that `check` enforces, with any of `least`, `above`, `most` and `choices`."""
-    metadata = {"help": help, **checks}
-    if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata=metadata)
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """A field whose `least`, `above`, `most` and `choices` are enforced. --help shows its `form`, under a `heading`."""
+    metadata = {"help": help, **rules}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
-@dataclass
+@dataclass(init=False)
 class Config:
-    """A setting left at None is either unused, or filled in from the task, algorithm or device when a run starts."""
+    """`vars(config)` holds only the settings that were given, so a task's recipe can fill in the others."""
 
-    # What to train, on what
-    task: str = setting(None, "a module in rewards/ (sql, json), or the path of your own")
-    reward: dict[str, Any] = setting(
-        {}, "an option of the task as KEY=VALUE, or a function as FILE.py:NAME or MODULE:NAME"
-    )
-    model: str = setting("ibm-granite/granite-4.0-350m", "a Hugging Face folder or hub name")
-    revision: str | None = setting(None, "a commit or branch on the hub (default: main; the default model is pinned)")
-    template_arguments: dict[str, Any] = setting({}, "for the chat template, as KEY=VALUE: enable_thinking=false")
-    data: str | None = setting(None, "training rows as JSONL, JSON, CSV or Parquet (default: the task's own)")
-    eval_data: str | None = setting(None, "held-out rows (default: a share of --data)")
-    db: str | None = setting(None, "a SQLite file, a .sql script, or a Spider- or BIRD-style folder")
-    holdout: float = setting(0.1, "the share of --data held out when there is no --eval-data", least=0, most=0.9)
-    max_prompt_tokens: int = setting(2048, "rows with a longer prompt are left out and counted", least=1)
-
-    # Sampling
+    task: str | None = setting(None, "sql, json, or your own Python file", form="NAME", heading="common settings")
+    model: str = setting("ibm-granite/granite-4.0-350m", "a Hugging Face folder or hub name", form="NAME")
+    data: str | None = setting(None, "rows as JSONL, JSON, CSV or Parquet (default: the task's own)", form="FILE")
+    db: str | None = setting(None, "a SQLite file, a .sql script, or a Spider- or BIRD-style folder", form="PATH")
+    reward: dict[str, Any] = setting({}, "an option of the task; or a function, as FILE.py:NAME or MODULE:NAME")
     steps: int = setting(100, "how many batches to sample and learn from; 0 stops after the warm start", least=0)
-    prompts_per_step: int = setting(None, "over all processes (default: GPU 16; CPU the task's, else 4)", least=1)
+    lora_rank: int = setting(0, "of the adapters; 0 trains all weights (default: the task's, else 0)", least=0)
+    learning_rate: float = setting(3e-6, "at its peak (default: the task's; adapters 2e-5, else 3e-6)", least=0)
     rollouts_per_prompt: int = setting(8, "the size of a group", least=2)
-    max_new_tokens: int = setting(None, "where a completion is cut off (default: the task's, else 128)", least=1)
+    out: str | None = setting(None, "a folder to write in (default: runs/TASK-TIME, or the run's own)", form="DIR")
+
+    holdout: float = setting(0.1, "the share of --data that is held out", least=0, most=0.9, heading="rows and prompts")
+    eval_data: str | None = setting(None, "held-out rows, in place of that share", form="FILE")
+    columns: dict[str, Any] = setting({}, "the data's name for a column that the task reads: prompt=question")
+    max_prompt_tokens: int = setting(2048, "rows with a longer prompt are left out and counted", least=1)
+    system: str | None = setting(None, "a system message for every prompt, which makes plain prompts into chats")
+    template_arguments: dict[str, Any] = setting({}, "for the chat template: enable_thinking=false")
+    raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
+    continue_chats: bool = setting(True, "go on with a chat's last message, if that is the assistant's")
+    show_checks: bool = setting(True, "a prompt that shows the tables of --db shows their CHECK constraints too")
+
+    prompts_per_step: int = setting(4, "(default: GPU 16; CPU the task's, else 4)", least=1, heading="sampling")
+    prompts_per_topic: int = setting(1, "draw this many prompts in a row from one topic: a database, say", least=1)
+    max_new_tokens: int = setting(128, "where a completion is cut off (default: the task's, else 128)", least=1)
     temperature: float = setting(1.0, "for sampling and for the loss alike", above=0)
+    answer_opening: str = setting("", "text that begins every answer, and is not sampled (default: the task's)")
+    stop_text: str = setting("", "a completion ends once it has written this (default: the task's)")
+    resample: int = setting(0, "more rounds of prompts a step, at most, to replace flat groups", least=0)
     seed: int = setting(0, "decides the order of the data, the held-out share and every random draw", least=0)
 
-    # Learning
-    algorithm: str = setting("grpo", "grpo, dr_grpo, dapo, gspo or cispo")
+    algorithm: str = setting("grpo", "grpo, dr_grpo, dapo, gspo or cispo", form="NAME", heading="learning")
     beta: float = setting(0.04, "the weight of the KL penalty; 0 loads no reference model", least=0)
-    clip_low: float = setting(None, "the ratio is clipped at 1 - this (default: the algorithm's; grpo 0.2)", least=0)
-    clip_high: float = setting(None, "and at 1 + this, or for cispo at this (default: the algorithm's)", least=0)
+    clip_low: float = setting(0.2, "the ratio is clipped at 1 - this (default: the algorithm's; grpo 0.2)", least=0)
+    clip_high: float = setting(0.2, "and at 1 + this, or for cispo at this (default: the algorithm's)", least=0)
     updates_per_batch: int = setting(1, "optimiser steps on each batch; clipping acts from the second", least=1)
-    learning_rate: float = setting(None, "at its peak (default: the task's; adapters 2e-5, else 3e-6)", least=0)
     warmup_steps: int = setting(5, "steps over which the learning rate rises", least=0)
+    schedule: str = setting("constant", "of the rate after that: linear falls to 0", choices=("constant", "linear"))
     weight_decay: float = setting(0.0, "AdamW's decay, which pulls toward 0 and not toward the reference", least=0)
     max_grad_norm: float = setting(1.0, "a longer gradient is scaled down to this", above=0)
-    skip_flat_groups: bool = setting(None, "leave out groups whose advantages are all 0, and so their KL term too")
+    skip_flat_groups: bool = setting(False, "leave out groups whose rewards are all equal, and so their KL term too")
 
-    # Hardware
-    device: str = setting(None, "cpu, cuda, cuda:N or mps (default: the best there is)")
-    precision: str = setting(None, "of the passes (default: bf16 where the hardware has it)", choices=("bf16", "fp32"))
-    token_budget: int = setting(None, "tokens a micro-batch; default: GPU 8192, CPU 640, or as fits", least=1)
-    compile: bool = setting(False, "fuse the decode step with torch.compile, on a CUDA GPU")
+    warm_start: int = setting(0, "supervised steps on the rows' right answers", least=0, heading="a warm start")
+    warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
+    warm_learning_rate: float = setting(2e-5, "and their peak rate (default: adapters 4e-4, else 2e-5)", least=0)
 
-    # Evidence
-    out: str | None = setting(None, "the run folder, which must be new or empty (default: runs/TASK-TIME)")
-    save_every: int = setting(0, "steps between checkpoints, beside those every 10 minutes and at the end", least=0)
-    eval_examples: int = setting(256, "held-out rows of each split to evaluate on; 0 turns evaluation off", least=0)
+    eval_examples: int = setting(256, "held-out rows of each split; 0 is no evaluation", least=0, heading="evidence")
     eval_every: int = setting(0, "steps between evaluations on the test split; 0 is only at the end", least=0)
     samples: int = setting(0, "also draw this many answers a row in evaluation, for pass@K", least=0)
-    general: str | None = setting(None, "your own general-ability items, or 'none' (default: the built-in set)")
-    validation: list[str] = setting([], "metrics to show beside the progress bar")
-    trackers: list[str] = setting([], "also send the metrics to these", choices=("tensorboard", "wandb"))
-
-    # The recipe. A task may give its own for training with adapters.
-    lora_rank: int = setting(None, "0 trains all weights (default: the task's; 0 if a learning rate is given)", least=0)
-    schedule: str = setting(None, "of the rate: linear falls to 0 by the last step", choices=("constant", "linear"))
-    resample: int = setting(None, "more rounds of prompts a step, at most, to replace flat groups", least=0)
-    prompts_per_topic: int = setting(None, "draw this many prompts in a row from one topic: a database, say", least=1)
-    answer_opening: str = setting(None, "text that begins every answer, and is not sampled (default: the task's)")
-    stop_text: str = setting(None, "a completion ends once it has written this (default: the task's)")
-    warm_start: int = setting(0, "supervised steps on the rows' right answers, before GRPO", least=0)
-    warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
-    warm_learning_rate: float = setting(None, "and their peak rate (default: adapters 4e-4, else 2e-5)", least=0)
-
-    # Prompts and answers
-    columns: dict[str, Any] = setting({}, "the data's name for a column that the task reads: prompt=question")
-    system: str | None = setting(None, "a system message for every prompt, which makes plain prompts into chats")
-    raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
-    prompt_version: int = setting(None, "1 is for stored runs; see docs/runs.md (default: 2)", least=1, most=2)
     retry: bool = setting(False, "in evaluation, also measure answering as --ask does, with retries")
+    general: str | None = setting(None, "general-ability items, or 'none' (default: the built-in set)", form="FILE")
+    save_every: int = setting(0, "steps between checkpoints, beside those every 10 minutes and at the end", least=0)
+    validation: list[str] = setting((), "metrics to show beside the progress bar", form="METRIC")
+    trackers: list[str] = setting((), "also send the metrics to these", choices=("tensorboard", "wandb"))
 
-    def __post_init__(self) -> None:
-        self.data, self.eval_data = as_file(self.data, "data"), as_file(self.eval_data, "eval_data")
-        self.reward = reward_options(self.reward)
-        check(self, "--{flag}")
-        if not self.steps and not self.warm_start:
-            raise UserError("--steps must be at least 1, unless there is a --warm-start")
+    device: str = setting("cpu", "(default: the best there is)", form="cpu|cuda[:N]|mps", heading="the machine")
+    precision: str = setting("fp32", "of the passes (default: bf16 if the device has it)", choices=("bf16", "fp32"))
+    token_budget: int = setting(640, "tokens in a micro-batch (default: GPU 8192, CPU 640, or as fits)", least=1)
+    compile: bool = setting(False, "fuse the decode step with torch.compile, on a CUDA GPU")
+    revision: str | None = setting(None, "of --model on the hub (default: main; ours is pinned)", form="COMMIT")
 
-    def rate_at(self, step: int) -> float:
-        """The learning rate: it rises over the warm-up, and then follows the schedule."""
-        peak = max(1, self.warmup_steps)
-        if step > peak and self.schedule == "linear":
-            return self.learning_rate * max(0, self.steps + 1 - step) / (self.steps + 1 - peak)
-        return self.learning_rate * min(1, step / peak)
+    def __init__(self, **settings: Any) -> None:
+        rows = {key: as_file(settings.get(key), key) for key in ("data", "eval_data")}
+        vars(self).update({key: {} for key in MAPPINGS} | checked_settings(settings | rows))
 
-    def filled(self, defaults: Mapping[str, Any]) -> "Config":
-        """A copy in which these values stand for the settings that were left at None."""
-        return replace(self, **{key: value for key, value in defaults.items() if getattr(self, key) is None})
 
-    def to_yaml(self) -> str:
-        """The run's record. It names no `out`, so that repeating the run writes a new folder."""
-        return yaml.safe_dump(asdict(self) | {"out": None}, sort_keys=False)
+class GivenFields:
+    """An instance lists only the fields that it was given, or `dataclasses.replace` would make defaults choices."""
+
+    def __get__(self, config: Config | None, _: type) -> dict[str, Field[Any]]:
+        return SETTINGS if config is None else {key: SETTINGS[key] for key in vars(config)}
+
+
+SETTINGS = {f.name: f for f in fields(Config)}
+MAPPINGS = [key for key, f in SETTINGS.items() if get_origin(f.type) is dict]
+Config.__dataclass_fields__ = GivenFields()  # type: ignore[assignment]
+
+# Our name for a setting -> what other trainers call it
+PEERS = {
+    "rollouts_per_prompt": ["group_size", "num_generations", "num_samples", "n_samples_per_prompt"],
+    "prompts_per_step": ["batch_size", "train_batch_size", "per_device_train_batch_size"],
+    "token_budget": ["micro_batch_size", "gradient_accumulation_steps"],
+    "max_new_tokens": ["max_completion_length", "max_response_length", "max_tokens"],
+    "max_prompt_tokens": ["max_prompt_length"],
+    "steps": ["max_steps", "num_steps", "epochs", "num_train_epochs"],
+    "learning_rate": ["lr"],
+    "schedule": ["lr_scheduler_type"],
+    "beta": ["kl_coef", "kl_loss_coef"],
+    "clip_low": ["epsilon", "clip_ratio", "clip_range"],
+    "clip_high": ["epsilon_high"],
+    "updates_per_batch": ["num_iterations", "ppo_epochs"],
+    "algorithm": ["loss_type"],
+    "lora_rank": ["lora_r", "use_peft"],
+    "model": ["model_name", "model_name_or_path"],
+    "data": ["dataset", "dataset_name"],
+    "out": ["output_dir"],
+    "precision": ["dtype", "bf16"],
+    "save_every": ["save_steps"],
+    "eval_every": ["eval_steps"],
+    "trackers": ["report_to"],
+}
+OURS = {theirs: ours for ours, names in PEERS.items() for theirs in names}
+
+
+def every_setting(config: Config) -> Settings:
+    return {key: getattr(config, key) for key in SETTINGS}
+
+
+def flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
 
 
 @cache
@@ -140,60 +162,37 @@ def as_file(rows: Any, name: str) -> Any:
     return path
 
 
-def reward_options(value: Any) -> Any:
-    """`reward: my.py:fn`, or a list of such, is short for `reward: {functions: [...]}`."""
-    return {"functions": value} if isinstance(value, str | list) else value
+def checked_settings(settings: Mapping[str, Any]) -> Settings:
+    """The settings in their declared types. One that is None counts as left out."""
+    if isinstance(functions := settings.get("reward"), str | list):  # short for `reward: {functions: ...}`
+        settings = {**settings, "reward": {"functions": functions}}
+    for key in settings.keys() - SETTINGS:
+        raise unknown("setting", key, SETTINGS, OURS.get(key))
+    return {key: valid(value, SETTINGS[key], flag(key)) for key, value in settings.items() if value is not None}
 
 
-def parse_yaml(text: str, source: object) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+def read_options(kind: type[T], config: Config) -> T:
+    """What `config.reward` holds, as a dataclass of `setting`s."""
+    known = {f.name: f for f in fields(kind)}  # type: ignore[arg-type]
+    for key in config.reward.keys() - known:
+        raise unknown("reward option", key, known)
+    given = {key: value for key, value in config.reward.items() if value is not None}
+    return kind(**{key: valid(value, known[key], f"reward.{key}") for key, value in given.items()})
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """The settings that a YAML file gives, checked."""
-    settings = parse_yaml(read_text(path), path) or {}
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} must hold `key: value` lines")
-    settings = {str(key).lower().replace("-", "_"): value for key, value in settings.items() if value is not None}
-    if {"template_arguments", "token_budget", "trackers"} <= settings.keys() and "raw_prompts" not in settings:
-        settings.setdefault("prompt_version", 1)  # a run's record lists every setting, so this one is an early run's
-    try:
-        config = build(Config, settings, "setting")
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
-    return {key: getattr(config, key) for key in settings}
-
-
-def build(cls: type[T], values: Mapping[str, Any], what: str) -> T:
-    """A dataclass from a mapping in which an unknown key is an error."""
-    names = [f.name for f in fields(cls)]  # type: ignore[arg-type]
-    for key in values:
-        if key not in names:
-            raise unknown(what, key, names)
-    return cls(**values)
-
-
-def check(settings: Any, label: str) -> None:
-    """Convert each field of a dataclass of `setting`s to its declared type, and enforce its bounds."""
-    for f in fields(settings):
-        value, rules = getattr(settings, f.name), f.metadata
-        if value is None and f.default is None:
-            continue
-        name = label.format(key=f.name, flag=f.name.replace("_", "-"))
-        value = convert(value, f.type, name)
-        if "least" in rules and value < rules["least"]:
-            raise UserError(f"{name} must be at least {rules['least']}, not {value}")
-        if "above" in rules and value <= rules["above"]:
-            raise UserError(f"{name} must be above {rules['above']}, not {value}")
-        if "most" in rules and value > rules["most"]:
-            raise UserError(f"{name} must be at most {rules['most']}, not {value}")
-        for item in value if isinstance(value, list) else [value]:
-            if "choices" in rules and item not in rules["choices"]:
-                raise unknown(name, item, rules["choices"])
-        setattr(settings, f.name, value)
+def valid(value: Any, f: Field[Any], name: str) -> Any:
+    """The value in the field's type, if it keeps the field's rules."""
+    value, rules = convert(value, f.type, name), f.metadata
+    if "least" in rules and value < rules["least"]:
+        raise UserError(f"{name} must be at least {rules['least']}, not {value}")
+    if "above" in rules and value <= rules["above"]:
+        raise UserError(f"{name} must be above {rules['above']}, not {value}")
+    if "most" in rules and value > rules["most"]:
+        raise UserError(f"{name} must be at most {rules['most']}, not {value}")
+    for item in value if isinstance(value, list) else [value]:
+        if "choices" in rules and item not in rules["choices"]:
+            raise unknown(name, item, rules["choices"])
+    return value
 
 
 def convert(value: Any, kind: Any, name: str) -> Any:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from tqdm import tqdm
 
 
@@ -18,6 +19,10 @@ class UserError(Exception):
 
 class RewardError(UserError):
     """A reward failed. The weights are as the last step left them, so the run can be saved."""
+
+
+class Diverged(UserError):
+    """The gradient is not finite. A resume would take the same step, and so end the same way."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -37,10 +42,10 @@ def say(message: str) -> None:
         tqdm.write(printable(message), file=sys.stderr)
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> UserError:
-    """An error that suggests the nearest known name, or lists them all."""
+def unknown(what: str, name: object, known: Iterable[str], meant: str | None = None) -> UserError:
+    """An error that suggests what was `meant`, or the nearest known name, or lists them all."""
     known = list(known)
-    nearest = difflib.get_close_matches(str(name), known, n=1)
+    nearest = [meant] if meant else difflib.get_close_matches(str(name), known, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(known) or '(there are none)'}"
     return UserError(f"unknown {what} {name!r}; {hint}")
 
@@ -59,3 +64,10 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error

@@ -46,12 +46,11 @@ class Tokens:
     reference: Tensor  # under the model that GRPO began with
     mask: Tensor  # true for the tokens that are trained on: not padding, and not what a tool wrote
     advantages: Tensor  # [completions, 1]
-    compute_entropy: Callable[[], Tensor] | None = None
+    compute_entropy: Callable[[], Tensor]
 
     @cached_property
     def entropy(self) -> Tensor:
         """-sum of p log p over the vocabulary, under the policy and with a gradient. Computed only when asked for."""
-        assert self.compute_entropy, "these tokens were made without `compute_entropy`"
         return self.compute_entropy() * self.mask
 
 

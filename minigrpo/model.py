@@ -42,16 +42,15 @@ class Architecture:
 class Cache:
     """Keys and values of earlier tokens, and the slots that this forward pass writes."""
 
-    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width], or one layer of that
+    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]
     slots: Tensor  # [tokens], where the new tokens go
     layer: int = 0
 
     def extend(self, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Store one layer's new keys and values, and return those in the first `length` slots."""
         layer = torch.full_like(self.slots, self.layer)  # torch.compile would copy a view, such as entries[3], whole
-        entries = self.entries if self.entries.dim() == 6 else self.entries[None]
-        entries[layer, :, :, :, self.slots] = torch.stack([keys, values]).movedim(3, 0)
-        return entries[self.layer, 0, :, :, :length], entries[self.layer, 1, :, :, :length]
+        self.entries[layer, :, :, :, self.slots] = torch.stack([keys, values]).movedim(3, 0)
+        return self.entries[self.layer, 0, :, :, :length], self.entries[self.layer, 1, :, :, :length]
 
 
 def rope_frequencies(arch: Architecture) -> Tensor:
@@ -67,7 +66,6 @@ def rope_frequencies(arch: Architecture) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (a, b) of channels i and i + head_width/2 to (a cos - b sin, b cos + a sin)."""
     a, b = x.chunk(2, dim=-1)
-    cos, sin = cos[..., -a.shape[-1] :], sin[..., -a.shape[-1] :]  # one a pair; a caller may also give one a channel
     return torch.cat([torch.addcmul(a * cos, -b, sin), torch.addcmul(b * cos, a, sin)], dim=-1)
 
 

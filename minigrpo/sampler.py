@@ -68,10 +68,6 @@ class GroupSampler:
                 return ids[:length]
         return ids
 
-    def stopped(self, completion: Ids) -> bool:
-        """False if it was cut off at `max_new_tokens`."""
-        return completion[-1] in self.stop_ids
-
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         state = self.allocate(len(prompts), rollouts, longest_prompt=max(map(len, prompts)))
         self.prefill(state, prompts, seed)
@@ -80,17 +76,8 @@ class GroupSampler:
         return state
 
     def prefill(self, state: State, prompts: Sequence[Ids], seed: Sequence[int]) -> None:
-        """Start `state` afresh: cache the prompts, computing once what they share, and draw the first tokens."""
-        model, last_hidden = self.model, {}
-        for batch in pack(prompts, self.token_budget, model.device):
-            rows, slots = batch.tokens.shape
-            cache = Cache(model.empty_cache(rows, slots), torch.arange(slots, device=model.device))
-            hidden = model(batch.tokens, batch.positions, batch.mask, cache).flatten(0, 1)  # [places, width]
-            entries = cache.entries.transpose(2, 3).flatten(3, 4)  # [layers, 2, kv_heads, places, head_width]
-            for group, places in batch.paths.items():  # copy each prompt out of its tree, into its group's row
-                state.cache[:, :, group, :, : len(places)] = entries.index_select(3, places.to(model.device))
-                last_hidden[group] = hidden[int(places[-1])]
-
+        """Start `state` afresh: cache the prompts, and draw the first tokens."""
+        hidden = self.cache_prompts(state, prompts)
         lengths = torch.tensor([[len(prompt)] for prompt in prompts])  # [groups, 1]
         in_prompt = torch.arange(state.owner.shape[1]) < lengths  # [groups, slots]
         state.owner.copy_(torch.where(in_prompt, PROMPT, NOBODY))
@@ -98,8 +85,23 @@ class GroupSampler:
         state.cursor.fill_(int(lengths.max()))
         state.time.zero_()
         state.finished.zero_()
-        state.noise.copy_(torch.from_numpy(1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)))
-        self.draw(state, torch.stack([last_hidden[group] for group in range(len(prompts))])[:, None])
+        noise = 1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)
+        state.noise.copy_(torch.from_numpy(noise))
+        self.draw(state, hidden[:, None])
+
+    def cache_prompts(self, state: State, prompts: Sequence[Ids]) -> Tensor:
+        """Put each prompt in its group's row, computing once what they share. Returns its last hidden state."""
+        model = self.model
+        last_hidden: dict[int, Tensor] = {}
+        for batch in pack(prompts, self.token_budget, model.device):
+            rows, slots = batch.tokens.shape
+            cache = Cache(model.empty_cache(rows, slots), torch.arange(slots, device=model.device))
+            hidden = model(batch.tokens, batch.positions, batch.mask, cache).flatten(0, 1)  # [places, width]
+            entries = cache.entries.transpose(2, 3).flatten(3, 4)  # [layers, 2, kv_heads, places, head_width]
+            for group, places in batch.paths.items():  # copy each prompt out of its tree
+                state.cache[:, :, group, :, : len(places)] = entries.index_select(3, places.to(model.device))
+                last_hidden[group] = hidden[int(places[-1])]
+        return torch.stack([last_hidden[group] for group in range(len(prompts))])  # [groups, width]
 
     def step(self, state: State, slots: int) -> None:
         """Give every completion one more token, looking at the first `slots` slots. Reads nothing back to the host."""

@@ -1,9 +1,6 @@
 """The GRPO loop: sample groups, score them, compare siblings, and move the policy toward the better ones.
 
-examples/plain_grpo.py is the same algorithm on one page. Read on in grpo.py, batch.py, sampler.py and model.py.
-
-Under `torchrun`, `processes.share` takes this process's part of a list, and `processes.gather` joins the parts.
-In a single process, both return their input.
+examples/plain_grpo.py is the same algorithm on one page. Read on in grpo.py, sampler.py, model.py and batch.py.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .backend import processes
-from .backend.meters import Stopwatch, Tally
+from .backend.meters import Tally
 from .backend.optimizer import Optimizer
 from .batch import Batch, Ids, Predictions, log_probs, pack
 from .config import Config
@@ -37,6 +34,15 @@ class Group:
     trained: list[list[bool]] | None = None  # false for tokens that the model did not write, such as a tool's reply
     replaces: "Group | None" = None  # with `resample`, the flat group that was drawn first
 
+    @property
+    def rewards(self) -> list[float | None]:
+        return [score.reward for score in self.scores]
+
+    @property
+    def flat(self) -> bool:
+        """Whether all its rewards are equal, so that no completion did better than another."""
+        return len(set(self.rewards) - {None}) < 2
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -47,6 +53,18 @@ class Rollout:
     trained: Tensor  # [tokens], true for those that the loss counts
     advantage: float
     weight: float  # of each of its tokens in the loss; in GRPO, 1 / (the number of completions * its length)
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """As many rollouts as fit in memory at once, as tensors."""
+
+    batch: Batch  # their tokens and their prompts', as the model reads them
+    completions: list[Ids]  # of the whole step; `batch` knows which are its own
+    mask: Tensor  # [completions, tokens]
+    advantages: Tensor  # [completions, 1]
+    weights: Tensor  # [completions]
+    reference: Tensor | None  # [completions, tokens], log-probabilities; None when beta is 0
 
 
 @dataclass(frozen=True)
@@ -61,10 +79,9 @@ class Step:
 
 def sample_and_score(trainer: "Trainer", step: int) -> list[Group]:
     """The usual way to collect a step's groups."""
-    examples = processes.share(trainer.examples_for(step))
+    examples = trainer.examples_for(step)
     prompts = [trainer.encode(example) for example in examples]
-    seed = (trainer.config.seed, step, processes.rank())
-    completions = trainer.sampler(prompts, trainer.config.rollouts_per_prompt, seed)
+    completions = trainer.sampler(prompts, trainer.config.rollouts_per_prompt, trainer.seed_for(step))
     scores = trainer.score(examples, completions)
     return [Group(examples[g], prompts[g], completions[g], scores[g]) for g in range(len(examples))]
 
@@ -76,78 +93,79 @@ class Trainer:
     examples: Sequence[Example]
     encode: Callable[[Example], Ids]
     score: Callable[[list[Example], list[Completions]], list[list[Score]]]
+    ended: Callable[[Ids], bool]  # false for a completion that was cut off
+    collect: Callable[["Trainer", int], list[Group]]  # `sample_and_score`, or your own
     policy: Model
     reference: Model | None  # None when beta is 0
     sampler: GroupSampler  # holds the policy itself, so it cannot lag behind an update
     optimizer: Optimizer
-    collect: Callable[["Trainer", int], list[Group]] = sample_and_score
-
-    def __post_init__(self) -> None:
-        self.stopwatch = Stopwatch()
-        self.score = self.stopwatch.timing("score")(self.score)  # this time is taken off that of "sample"
+    learning_rate: Callable[[int], float]  # at each step
 
     def steps(self, first: int = 1) -> Iterator[Step]:
         """The loop. Whoever iterates over it does the logging and saving."""
         for step in range(first, self.config.steps + 1):
             # 1. Sample a group of completions for each prompt, and 2. score them.
-            with self.stopwatch.timing("sample"):
-                groups = processes.gather(self.collect(self, step))
+            groups = self.collect(self, step)
 
             # 3. Compare each with its siblings. The group is the baseline, so there is no value network.
-            scores = [group.scores for group in groups]
-            rewards = np.array([[score.reward for score in row] for row in scores], dtype=float)  # None becomes NaN
+            rewards = np.array([group.rewards for group in groups], dtype=float)  # None becomes NaN
             advantages = self.algorithm.advantages(torch.from_numpy(rewards)).float()  # [groups, rollouts]
 
             # 4. Make the better ones more likely, and the worse ones less.
-            with self.stopwatch.timing("learn"):
-                metrics = self.learn(groups, advantages, step)
+            metrics = self.learn(groups, advantages, step)
 
-            yield Step(step, groups, advantages, metrics | self.stopwatch.lap())
+            yield Step(step, groups, advantages, metrics)
 
     def learn(self, groups: list[Group], advantages: Tensor, step: int) -> dict[str, float]:
         """Take `updates_per_batch` optimiser steps, each on the loss of all the completions."""
-        config, device, tally = self.config, self.policy.device, Tally()
-        rollouts = self.own_rollouts(groups, advantages)
-        completions = [rollout.completion for rollout in rollouts]
-        sequences = [rollout.prompt + rollout.completion[:-1] for rollout in rollouts]  # nothing follows the last token
-        micro_batches = pack(sequences, config.token_budget, device)
-
-        # Log-probabilities of each micro-batch, computed in the first update and reused in the others.
-        old_logp: dict[Batch, Tensor] = {}
-        reference_logp: dict[Batch, Tensor] = {}
-        for update in range(config.updates_per_batch):
-            for batch in micro_batches:
-                members = [rollouts[index] for index in batch.paths]  # its keys say which sequences the batch holds
-                mask = pad_sequence([m.trained for m in members], batch_first=True).to(device)  # [completions, tokens]
-                advantage = torch.tensor([[m.advantage] for m in members], device=device)  # [completions, 1]
-                weights = torch.tensor([m.weight for m in members], device=device)  # [completions]
-
-                if update == 0 and self.reference is not None:
-                    with torch.no_grad():
-                        reference_logp[batch] = log_probs(self.reference, batch, completions, config.temperature) * mask
-                predictions = Predictions(self.policy, batch, completions, config.temperature)
-                logp = predictions.log_probs() * mask
-                if update == 0:  # the policy is still the one that sampled, so it is also the old policy
-                    old_logp[batch] = logp.detach()
-                if self.reference is None:  # it stands in for its own reference, and the KL is 0
-                    reference_logp[batch] = logp.detach()
-
-                tokens = Tokens(logp, old_logp[batch], reference_logp[batch], mask, advantage, predictions.entropy)
-                loss, measures = grpo_loss(tokens, weights, config.beta, self.algorithm)
+        micro_batches = list(self.micro_batches(groups, advantages))
+        old: dict[MicroBatch, Tensor] = {}
+        tally = Tally()
+        for update in range(self.config.updates_per_batch):
+            for part in micro_batches:
+                predictions = Predictions(self.policy, part.batch, part.completions, self.config.temperature)
+                policy = predictions.log_probs() * part.mask
+                if update == 0:  # the policy is still the one that sampled
+                    old[part] = policy.detach()
+                reference = policy.detach() if part.reference is None else part.reference
+                tokens = Tokens(policy, old[part], reference, part.mask, part.advantages, predictions.entropy)
+                loss, measures = grpo_loss(tokens, part.weights, self.config.beta, self.algorithm)
                 loss.backward()  # the micro-batches' gradients add up
-                tally.add(loss, measures, mask)
-            tally.grad_norms.append(self.optimizer.step(step))  # the step applies the gradients, and clears them
+                tally.add(loss, measures, part.mask)
+            grad_norm = self.optimizer.step(self.learning_rate(step))  # applies the gradients, and clears them
+            tally.add_update(grad_norm)
         return tally.means()
 
-    def own_rollouts(self, groups: list[Group], advantages: Tensor) -> list[Rollout]:
-        """The completions that this process learns from. Their weights depend on all processes' completions."""
+    def micro_batches(self, groups: list[Group], advantages: Tensor) -> Iterator[MicroBatch]:
+        """Cut a step's completions into parts of about `token_budget` tokens."""
+        config, device = self.config, self.policy.device
+        rollouts = self.rollouts(groups, advantages)
+        completions = [rollout.completion for rollout in rollouts]
+        sequences = [rollout.prompt + rollout.completion[:-1] for rollout in rollouts]  # nothing follows the last token
+        for batch in pack(sequences, config.token_budget, device):
+            members = [rollouts[index] for index in batch.paths]  # its keys say which sequences the batch holds
+            mask = pad_sequence([member.trained for member in members], batch_first=True).to(device)
+            reference = None
+            if self.reference is not None:  # it is frozen, so this records no gradient
+                reference = log_probs(self.reference, batch, completions, config.temperature) * mask
+            yield MicroBatch(
+                batch,
+                completions,
+                mask,
+                advantages=torch.tensor([[member.advantage] for member in members], device=device),
+                weights=torch.tensor([member.weight for member in members], device=device),
+                reference=reference,
+            )
+
+    def rollouts(self, groups: list[Group], advantages: Tensor) -> list[Rollout]:
+        """The completions to learn from. Their weights are fixed here, so that the loss does not depend on the cut."""
         masks = [self.trained_tokens(group) for group in groups]
         lengths = torch.tensor([int(mask.sum()) for siblings in masks for mask in siblings])
         weights = self.algorithm.weights(lengths, self.config.max_new_tokens).reshape(advantages.shape)
 
         wanted = list(range(len(groups)))
-        if self.config.skip_flat_groups:  # equal rewards make every advantage 0, so only their KL term is lost
-            wanted = [g for g in wanted if advantages[g].any()]
+        if self.config.skip_flat_groups:  # only their KL term is lost, unless `advantages` of your own are not 0 there
+            wanted = [g for g in wanted if not groups[g].flat or advantages[g].any()]
         return [
             Rollout(groups[g].prompt, completion, masks[g][r], float(advantages[g, r]), float(weights[g, r]))
             for g in processes.share(wanted)
@@ -159,11 +177,17 @@ class Trainer:
         masks = []
         for r, completion in enumerate(group.completions):
             trained = group.trained[r] if group.trained else [True] * len(completion)
-            if self.algorithm.ignore_cut_off and not self.sampler.stopped(completion):
+            if self.algorithm.ignore_cut_off and not self.ended(completion):
                 trained = [False] * len(completion)
             masks.append(torch.tensor(trained, dtype=torch.bool))
         return masks
 
+    # Under torchrun each process takes its `share` of the work. A single process takes all of it, and has rank 0.
+
     def examples_for(self, step: int) -> list[Example]:
-        config = self.config
-        return examples_at(self.examples, step, config.prompts_per_step, config.seed, config.prompts_per_topic or 1)
+        c = self.config
+        return processes.share(examples_at(self.examples, step, c.prompts_per_step, c.seed, c.prompts_per_topic))
+
+    def seed_for(self, step: int) -> tuple[int, ...]:
+        """Random draws follow from the step, so a resumed run makes the same ones."""
+        return (self.config.seed, step, processes.rank())

@@ -1,31 +1,12 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from helpers import TOY, outcome
 
-from minigrpo import Config, cli, load_task
-
-ROOT = Path(__file__).parent.parent
-CASES = ROOT / "tests" / "cases"
-TOY = str(ROOT / "tests" / "toy.py")
-
-
-def lines(path):
-    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
-def python(code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+import minigrpo
+from minigrpo import Config, cli
+from minigrpo.run.settings import Choices
 
 
 @pytest.fixture(scope="session")
@@ -38,25 +19,38 @@ def tiny(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("models") / "tiny")
 
 
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """A folder that has a tiny model of each kind."""
+    from kinds import write_kinds
+
+    return write_kinds(tmp_path_factory.mktemp("kinds"))
+
+
+def toy_config(model, out, **settings):
+    usual = {"task": TOY, "model": str(model), "device": "cpu", "precision": "fp32", "steps": 4, "warmup_steps": 0}
+    return Config(**usual | {"eval_examples": 0, "general": "none", "out": str(out)} | settings)
+
+
 @pytest.fixture
 def config(tiny, tmp_path):
     """Makes the config of a short run of the toy task."""
-    usual = {"task": TOY, "model": str(tiny), "device": "cpu", "precision": "fp32", "steps": 4, "warmup_steps": 0}
-    usual |= {"eval_examples": 0, "general": "none", "out": str(tmp_path / "run")}
-    return lambda **settings: Config(**usual | settings)
+    return lambda **settings: toy_config(**{"model": tiny, "out": tmp_path / "run"} | settings)
+
+
+@pytest.fixture(scope="session")
+def straight(tiny, tmp_path_factory):
+    """The outcome of that run, taken without a stop."""
+    return outcome(minigrpo.train(toy_config(tiny, tmp_path_factory.mktemp("straight"))))
 
 
 @pytest.fixture
 def trainer(config):
-    """Makes a trainer for the toy task."""
+    """Makes a trainer for the toy task, as the commands do."""
+    from minigrpo.run.grpo_stage import build_trainer
     from minigrpo.run.prepare import prepare
-    from minigrpo.run.training import build_trainer
 
-    def make(**settings):
-        task = load_task(config(**settings))
-        return build_trainer(prepare(task.config, task, task.splits()))
-
-    return make
+    return lambda **settings: build_trainer(prepare(Choices(config(**settings))))
 
 
 @pytest.fixture

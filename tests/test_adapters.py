@@ -5,24 +5,21 @@ import json
 import peft
 import pytest
 import torch
-from conftest import ROOT, TOY, lines
+import yaml
+from helpers import ROOT, TOY, lines, outcome, recorded, torchrun, write_config
+from kinds import KINDS, theirs
+from naive import PROMPTS, cuda
 from safetensors.torch import load_file
-from test_model import KINDS, folders, theirs  # noqa: F401
-from test_run import outcome
-from test_sampler import PROMPTS, cuda
-from test_trainer import torchrun
 from tiny import write_model
 from toy import Letters
 
-from minigrpo import Config, UserError, load_task, train
+from minigrpo import train
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.adapters import Adapter, adapted, load_adapters, save_adapters, save_merged
 from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.frozen import fits_fp16, pack_frozen
 from minigrpo.backend.huggingface import load_model
+from minigrpo.backend.products import Product, fits_fp16, from_fp16, with_matrices
 from minigrpo.batch import log_probs, pack
-from minigrpo.config import read_settings
-from minigrpo.run.prepare import ranked, resolve
 
 ADAPTERS = {"lora_rank": 4, "learning_rate": 0.02}
 
@@ -38,7 +35,7 @@ def sampled(model, prompt):
 
 @pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
-def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):  # noqa: F811
+def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):
     source, prompt = folders / kind, [5, 6, 7, 8]
     base = load_model(source).requires_grad_(False)
     policy = adapted(base, rank=3)
@@ -69,15 +66,15 @@ def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path): 
 @pytest.mark.skipif(not fits_fp16(torch.ones(2, 2)), reason="needs an x86 CPU")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("amd", [False, True])
-def test_frozen_matrices_are_packed_only_where_that_changes_no_value_or_gradient(folders, kind, amd, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("minigrpo.backend.frozen.AMD", amd)
+def test_frozen_matrices_are_packed_only_where_that_changes_no_value_or_gradient(folders, kind, amd, monkeypatch):
+    monkeypatch.setattr("minigrpo.backend.products.AMD", amd)
 
     def outcome(packed):
         base = load_model(folders / kind).bfloat16().float().requires_grad_(False)
         base.blocks[0].down.weight += 1e-5  # no longer a bf16 value
         if packed:
-            pack_frozen(base)
-            assert "forward" in vars(base.head) and "forward" not in vars(base.blocks[0].down)
+            base = with_matrices(base, from_fp16)
+            assert isinstance(base.head, Product) and not isinstance(base.blocks[0].down, Product)
         policy = adapted(base, rank=3)
         log_p = log_probs(policy, pack([[5, 6, 7, 8]], 64, policy.device)[0], [[7, 8, 9]], 1.0)
         log_p.sum().backward()
@@ -130,43 +127,24 @@ def test_two_processes_warm_up_the_adapters_of_one_and_then_resample(tiny, confi
     rows = tmp_path / "rows.csv"
     rows.write_text("prompt,completion\n" + "".join(f"p{n},{'abc'[: n % 3 + 1]}\n" for n in range(20)))
     one = config(**ADAPTERS, data=rows, warm_start=3, resample=1, steps=2)
-    (tmp_path / "one.yaml").write_text(one.to_yaml())
+    write_config(tmp_path / "one.yaml", one)
     torchrun(ROOT / "train.py", "--config", tmp_path / "one.yaml", "--out", tmp_path / "two")
     weights = [load_file(run / "warm" / "model" / "model.safetensors") for run in (train(one), tmp_path / "two")]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
     assert len(lines(tmp_path / "two" / "samples.jsonl")) == 2 * 4 * 8
 
 
-def test_a_rate_that_comes_with_no_rank_trains_all_weights_with_the_plain_recipe():
-    def resolved(task, **settings):
-        c = resolve(ranked(Config(precision="fp32", **settings), task), task)
-        return c.lora_rank, c.learning_rate, c.schedule, c.answer_opening
-
-    sql = load_task(Config(task="sql"))
-    subclass = type("Mine", (type(sql),), {})(sql.config)
-    assert resolved(sql) == (sql.recipe["lora_rank"], sql.recipe["learning_rate"], "linear", "```sql\n")
-    assert resolved(sql, lora_rank=8, learning_rate=1e-4) == (8, 1e-4, "linear", "```sql\n")
-    assert resolved(sql, learning_rate=1e-6) == (0, 1e-6, "constant", "")
-    assert resolved(sql, lora_rank=0) == resolved(subclass) == (0, 6e-7, "constant", "")
-    assert resolved(Letters()) == (0, 1e-2, "constant", "")
-    assert resolved(Letters(), lora_rank=8) == (8, 2e-5, "constant", "")
-    assert resolve(Config(), sql).lora_rank == 0  # a program that builds its own trainer from `prepare`
-    assert resolve(Config(lora_rank=8, answer_opening=""), sql).stop_text == ""
-    with pytest.raises(UserError, match="recipe 'beta'"):
-        resolved(type("Mine", (Letters,), {"recipe": {"lora_rank": 8, "beta": 0}})())
-
-
 def test_a_records_rates_are_dropped_with_its_way_of_training(commands, config, tmp_path):
     record = train(config(**ADAPTERS, steps=1)) / "config.yaml"
     for rank, rate in [(2, 0.02), (0, Letters.learning_rate)]:
         commands.train("--config", record, "--lora-rank", rank, "--out", tmp_path / str(rank))
-        assert read_settings(tmp_path / str(rank) / "config.yaml")["learning_rate"] == rate
+        assert recorded(tmp_path / str(rank))["learning_rate"] == rate
 
 
 def test_a_run_of_all_weights_resumes_from_python_though_its_task_now_has_a_recipe(config):
     run = train(config(steps=1), Letters())
-    record = (run / "config.yaml").read_text()
-    (run / "config.yaml").write_text(record[: record.index("lora_rank")])  # as the release wrote it
+    record, first_keys = recorded(run), recorded(ROOT / "tests" / "released" / "2a8ad31" / "run")
+    (run / "config.yaml").write_text(yaml.safe_dump({key: record[key] for key in first_keys}))
     train(config(steps=2), type("Later", (Letters,), {"recipe": {"lora_rank": 4}})(), resume=True)
     assert len(lines(run / "metrics.jsonl")) == 2 and not (run / "adapter").exists()
 

@@ -5,13 +5,13 @@ import json
 
 import pytest
 import yaml
-from conftest import CASES, ROOT, lines, write_rows
-from test_sql import COUNT, contents, database, example, make_task
+from helpers import CASES, ROOT, lines, write_rows
+from sql_helpers import COUNT, contents, database, example, make_task
 from tiny import EOS
 
 import minigrpo
 from minigrpo import UserError, train
-from minigrpo.backend.fast_sampler import FastSampler, RememberingSampler
+from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model
 from minigrpo.run.alerts import power
 
@@ -100,8 +100,8 @@ def test_a_task_with_only_examples_of_its_own_lends_their_form(config, says):
 
 
 def test_remembering_a_prompts_opening_changes_no_token(tiny):
-    plain = FastSampler(load_model(tiny), [EOS], 8, 1.0, 512)
-    remembering = RememberingSampler.like(plain)
+    plain, remembering = (FastSampler(load_model(tiny), [EOS], 8, 1.0, 512) for _ in range(2))
+    remembering.remember([1, 2, 3, 9, 9])
     for prompt in ([1, 2, 3, 4], [1, 2, 3, 9, 9], [1, 2, 3, 9, 9], [1, 2], [7]):
         assert remembering([prompt], 3, [0]) == plain([prompt], 3, [0])
 
@@ -121,10 +121,10 @@ def test_a_schema_keeps_its_checks_but_a_stored_run_keeps_its_prompt(commands, t
     assert "INT, CHECK (s IN ('a)', 'it''s')));" in example(make_task(db), query="SELECT s FROM t").text
     data = write_rows(tmp_path / "rows.jsonl", [{"question": "?", "query": "SELECT s FROM t"}])
     flags = ["--task", "sql", "--db", db, "--data", data, "--model", tiny, "--max-new-tokens", 1, "--eval-examples", 0]
-    commands.train(*flags, "--steps", 1, "--out", run, "--prompt-version", 1)
+    commands.train(*flags, "--steps", 1, "--out", run, "--no-show-checks", "--no-continue-chats", "--lora-rank", 0)
     released = yaml.safe_load((ROOT / "tests/released/2a8ad31/run/config.yaml").read_text())
     record = yaml.safe_load((run / "config.yaml").read_text())
-    (run / "config.yaml").write_text(yaml.safe_dump({k: record[k] for k in [*released, "lora_rank", "answer_opening"]}))
+    (run / "config.yaml").write_text(yaml.safe_dump({key: record[key] for key in released}))
     assert commands.train("--resume", run, "--steps", 2).status == 0
     assert "CHECK" not in lines(run / "samples.jsonl")[-1]["prompt"]
 

@@ -1,7 +1,7 @@
 """The audit passes honest rewards, and names the cheat in the others."""
 
 import pytest
-from conftest import CASES, lines, write_rows
+from helpers import CASES, lines, write_rows
 
 
 @pytest.fixture

@@ -2,11 +2,12 @@ import random
 
 import pytest
 import torch
+from naive import as_trees, separately
 from torch.nn.utils.rnn import pad_sequence
 
 from minigrpo import batch
 from minigrpo.backend.huggingface import load_model
-from minigrpo.batch import log_probs, pack
+from minigrpo.batch import pack
 
 CPU = torch.device("cpu")
 
@@ -16,23 +17,6 @@ def groups(seed=0):
     rng = random.Random(seed)
     prompts = [[1, 2, *rng.choices(range(3), k=rng.randint(0, 20))] for _ in range(3)]
     return [p for p in prompts for _ in range(6)], [rng.choices([0, 100, 271], k=rng.randint(1, 9)) for _ in range(18)]
-
-
-def next_logits(model, prompt, completion):
-    ids = torch.tensor([prompt + completion])
-    causal = torch.ones(1, ids.shape[1], ids.shape[1], dtype=torch.bool).tril()
-    return model.logits(model(ids, torch.arange(ids.shape[1])[None], causal))[0, len(prompt) - 1 : -1]
-
-
-def separately(model, prompt, completion, temperature):
-    return (next_logits(model, prompt, completion) / temperature).log_softmax(-1)[range(len(completion)), completion]
-
-
-def as_trees(model, prompts, completions, temperature=1.0, budget=512):
-    values = {}
-    for part in pack([p + c[:-1] for p, c in zip(prompts, completions, strict=True)], budget, model.device):
-        values |= zip(part.paths, log_probs(model, part, completions, temperature), strict=True)
-    return [values[i][: len(completion)] for i, completion in enumerate(completions)]
 
 
 @pytest.mark.parametrize("budget", [1, 40, 512])

@@ -1,45 +1,36 @@
 """Flags, files of settings, and finding a task."""
 
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import fields
 
 import pytest
-from conftest import CASES, ROOT, TOY
+from helpers import CASES, ROOT, TOY, write_config
 
 from minigrpo import Config, load_task
-from minigrpo.cli import Parser, configure
-from minigrpo.run.prepare import resolve
+from minigrpo.cli import eval_command, train_command
 
 
-def test_flags_beat_the_file_and_add_to_its_reward_options():
-    flags = ["--config", str(CASES / "experiment.yaml"), "--steps", "20", "--reward", "filler-penalty=0.1"]
-    config = configure(Parser("").flags(flags))
-    assert (config.steps, config.learning_rate, config.max_new_tokens) == (20, 1e-6, 160)
-    assert (config.reward["parser"], config.reward["filler_penalty"]) == ("json", 0.1)
+def help_of(command, capsys):
+    with pytest.raises(SystemExit):
+        command(["--help"])
+    text = capsys.readouterr().out
+    return text, re.findall(r"(?m)^  (--[\w-]+)", text)
 
 
-def test_another_algorithm_or_model_does_not_inherit_the_recorded_clip_or_revision(tmp_path):
-    (tmp_path / "config.yaml").write_text(Config(clip_high=0.2, revision="abc").to_yaml())
-    same, other = configure({"algorithm": "grpo"}, tmp_path), configure({"algorithm": "cispo", "model": "m"}, tmp_path)
-    assert (same.clip_high, same.revision, other.clip_high, other.revision) == (0.2, "abc", None, None)
+def test_help_begins_with_the_ten_common_flags_and_lists_every_setting(capsys):
+    text, flags = help_of(train_command, capsys)
+    common = "task model data db reward steps lora-rank learning-rate rollouts-per-prompt out"
+    assert flags[:12] == ["--config", "--resume", *(f"--{name}" for name in common.split())]
+    assert {f"--{field.name.replace('_', '-')}" for field in fields(Config)} == set(flags[2:])
+    assert all(form in text for form in ("--steps N", "--beta X", "--data FILE", "--precision bf16|fp32"))
 
 
-def test_a_tasks_defaults_follow_the_precision_and_yield_to_flags():
-    def resolved(task="json", **settings):
-        config = Config(task=task, device="cpu", **settings)
-        config = resolve(config, load_task(config))
-        return config.learning_rate, config.prompts_per_step
-
-    assert (resolved(precision="bf16"), resolved(precision="fp32")) == ((2e-6, 8), (4e-7, 8))
-    assert (resolved("sql", precision="bf16"), resolved("sql", precision="fp32")) == ((3e-6, 4), (6e-7, 4))
-    assert resolved(precision="fp32", learning_rate=0, prompts_per_step=4) == (0, 4)
-
-
-def test_help_lists_every_setting():
-    text = Parser("").format_help()
-    assert all(f"--{field.name.replace('_', '-')}" in text for field in fields(Config))
+def test_the_help_of_eval_leaves_out_what_only_training_uses(capsys):
+    text, flags = help_of(eval_command, capsys)
+    assert {"--ask", "--data", "--samples"} < set(flags) and "learning" not in text and "--steps" not in text
 
 
 @pytest.mark.parametrize(
@@ -48,6 +39,10 @@ def test_help_lists_every_setting():
         ("", "give --task (json, sql"),
         ("--task sqll", "did you mean 'sql'"),
         ("--task sql --step 3", "did you mean '--steps'"),
+        ("--task sql --group-size 4", "did you mean '--rollouts-per-prompt'"),
+        ("--task sql --num_generations=4", "did you mean '--rollouts-per-prompt'"),
+        ("--config peer.yaml", "unknown setting 'max_completion_length'; did you mean 'max_new_tokens'"),
+        ("--task sql --learning-rate 1e-6", "add `lora_rank: 0` (--lora-rank 0). To train adapters, `lora_rank: 32`"),
         ("--task sql --steps 2.5", "--steps must be a whole number"),
         ("--task sql --beta nan", "--beta must be a number"),
         ("--task sql --temperature 0", "--temperature must be above 0"),
@@ -63,6 +58,7 @@ def test_help_lists_every_setting():
 def test_a_mistake_ends_with_status_2_and_one_line(commands, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.yaml").write_text("task: sql\nlearning_rat: 1e-6\n")
+    (tmp_path / "peer.yaml").write_text("task: sql\nmax_completion_length: 9\n")
     result = commands.train(*arguments.split())
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and message in result.err
 
@@ -71,7 +67,7 @@ def test_running_out_of_memory_names_the_flag_to_lower(commands, config, tmp_pat
     import torch
 
     monkeypatch.setattr("minigrpo.trainer.log_probs", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    (tmp_path / "toy.yaml").write_text(config().to_yaml())
+    write_config(tmp_path / "toy.yaml", config())
     assert "Lower --token-budget" in commands.train("--config", tmp_path / "toy.yaml", "--out", tmp_path / "run").err
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import lines, write_rows
+from helpers import lines, write_rows
+from naive import cuda
 from pretend_cuda import pretend_cuda
-from test_sampler import cuda
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from minigrpo import model, train
@@ -79,7 +79,7 @@ def left_on_the_host(monkeypatch):
         loaded.frequencies = loaded.frequencies.cpu()
         return loaded
 
-    monkeypatch.setattr("minigrpo.run.training.load_model", forgetful)
+    monkeypatch.setattr("minigrpo.run.grpo_stage.load_model", forgetful)
 
 
 def read_back_in_the_graph(monkeypatch):

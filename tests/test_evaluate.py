@@ -2,14 +2,17 @@
 
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
-from conftest import lines, write_rows
+from helpers import lines, write_config, write_rows
 
 from minigrpo import Config, Example, Score, Task, train
 from minigrpo.evidence import evaluate
 from minigrpo.evidence.general import GeneralAbility
-from minigrpo.run.alerts import alerts
+from minigrpo.run import alerts as watching
+
+alerts = partial(watching.alerts, could_warm_start=False, shown=[])
 
 
 def results(run):
@@ -67,7 +70,7 @@ def test_comparing_runs_refuses_a_flag_that_it_would_ignore(commands):
 
 
 def test_one_model_is_evaluated_on_the_given_data(commands, config, tmp_path):
-    (tmp_path / "toy.yaml").write_text(config().to_yaml())
+    write_config(tmp_path / "toy.yaml", config())
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b"}])
     result = commands.eval("--config", tmp_path / "toy.yaml", "--data", data)
     assert result.status == 0 and "on 2 rows" in result.out and "->" not in result.out

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 import torch
-from conftest import ROOT, lines
-from test_trainer import flat_gradient
+from helpers import ROOT, lines
+from naive import flat_gradient
 from tiny import EOS
 
 from examples import plain_grpo, serve, trl_rewards

@@ -1,7 +1,7 @@
 """Reward functions written for TRL."""
 
 import pytest
-from conftest import lines, write_rows
+from helpers import lines, write_rows
 
 from minigrpo import Config, UserError
 from minigrpo.task.data import make_row

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 import pytest
-from conftest import CASES, ROOT, lines, write_rows
+from helpers import CASES, ROOT, lines, write_rows
 
 from minigrpo import Config, UserError, load_task
 from minigrpo.task.data import make_row

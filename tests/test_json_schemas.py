@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from conftest import write_rows
+from helpers import write_rows
 
 from minigrpo import Config, UserError, load_task
 from minigrpo.task.data import make_row

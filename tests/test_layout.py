@@ -3,26 +3,18 @@
 import ast
 import re
 import subprocess
-import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
 import torch
-from conftest import ROOT, TOY
+from helpers import ROOT, TOY, python
 
-from minigrpo.backend import device
+from minigrpo.backend import device, products
 
 PACKAGE = ROOT / "minigrpo"
 # Each may import only those before it.
-LAYERS = "released errors config task model batch sampler grpo backend trainer evidence run cli".split()  # noqa: SIM905
-
-
-def python(code, *arguments):
-    result = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+LAYERS = "rewards errors config task model batch sampler grpo backend trainer evidence run cli".split()  # noqa: SIM905
 
 
 def imports():
@@ -39,7 +31,7 @@ def imports():
     return graph
 
 
-def test_imports_run_one_way_and_use_no_released_path():
+def test_imports_run_one_way():
     graph = imports()
     TopologicalSorter(graph).prepare()  # raises on a circle
     for module, sources in graph.items():
@@ -48,28 +40,11 @@ def test_imports_run_one_way_and_use_no_released_path():
             assert LAYERS.index(source.split(".")[1]) <= LAYERS.index(module.split(".")[1]), (module, source)
 
 
-def test_the_reading_path_is_short_and_the_readme_gives_its_lengths():
-    listed = dict(re.findall(r"\]\((\S+\.py)\) \| (\d+) \|", (ROOT / "README.md").read_text()))
-    lengths = {name: len((ROOT / name).read_text().splitlines()) for name in listed}
-    assert len(listed) == 6 and listed == {name: str(length) for name, length in lengths.items()}
-    assert sum(lengths.values()) - lengths["examples/plain_grpo.py"] < 800
-    assert len(list(PACKAGE.glob("*.py"))) <= 10
-
-
 def test_each_diff_in_the_docs_applies():
     diffs = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs" / "hacks.md").read_text())
     assert len(diffs) == 3
     for diff in diffs:
         subprocess.run(["git", "apply", "--check"], input=diff, text=True, cwd=ROOT, check=True)
-
-
-def test_a_released_path_is_the_module_that_moved_and_loads_no_more_than_it():
-    python("""
-import sys, minigrpo.data, minigrpo.comparison
-from minigrpo.task import data
-from minigrpo.comparison import *
-assert minigrpo.data is data and as_text and minigrpo.scoring.means and "torch" not in sys.modules
-""")
 
 
 GUEST = """
@@ -103,5 +78,5 @@ def test_without_torchs_private_functions_a_step_is_the_same(trainer, monkeypatc
         for name in ("get_capabilities", "_is_avx2_supported", "_is_avx512_bf16_supported"):
             monkeypatch.delattr(torch.cpu, name, raising=False)
         assert device.best_precision(torch.device("cpu")) == "fp32"
-    assert not device.can_prepack(torch.ones(2, 2))
+    assert not products.can_prepack(torch.ones(2, 2))
     assert next(trainer().steps()).groups == usual.groups

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from helpers import recorded
 from pretend_cuda import pretend_cuda
 
 from minigrpo import Config, UserError, train
@@ -11,7 +12,6 @@ from minigrpo.backend import memory
 from minigrpo.backend.adapters import adapted
 from minigrpo.backend.huggingface import load_model
 from minigrpo.backend.memory import Footprint, plan
-from minigrpo.config import read_settings
 from minigrpo.model import Architecture
 
 GRANITE = Architecture(100_352, 1024, 2048, 28, 16, 4, 64, 32_768, 1e-5, 1e7, tied_head=True)
@@ -43,7 +43,7 @@ def test_the_parameters_and_what_a_token_keeps_are_those_of_a_real_pass(tiny):
 def test_the_default_run_fits_a_15_gb_card_in_fp32_by_lowering_the_budget(monkeypatch, rank):
     monkeypatch.setattr(memory, "free_memory", lambda device: 15e9)
     footprint = Footprint(GRANITE, replace(ON_A_GPU, lora_rank=rank), 700)
-    budget, _ = plan(footprint, training=True, may_lower=True)
+    budget = plan(footprint, training=True, may_lower=True)
     assert (
         512 <= budget < 8192
         and replace(footprint, config=replace(footprint.config, token_budget=budget)).training() < 15e9
@@ -69,4 +69,4 @@ def test_the_estimate_is_printed_and_the_chosen_budget_recorded(config, capsys):
     with pretend_cuda(free_bytes=memory.PROCESS * memory.ACCURACY):
         run = train(config(steps=1, device="cuda", prompts_per_step=16, rollouts_per_prompt=128))
     assert "needs about 0.6 GB" in capsys.readouterr().err
-    assert read_settings(run / "config.yaml")["token_budget"] < 8192
+    assert recorded(run)["token_budget"] < 8192

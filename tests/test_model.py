@@ -1,63 +1,22 @@
 """The decoder and its folders, against transformers."""
 
-import json
-import shutil
-
 import pytest
 import torch
 import transformers
+from kinds import KINDS, LLAMA3, edited, theirs
 from safetensors.torch import load_file, save_file
-from tiny import EOS, SHAPE, write_tokenizer
+from tiny import EOS
 
 from minigrpo import Config, UserError
 from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model, locate, read_architecture, save_model
 from minigrpo.backend.tokenizer import Tokenizer
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
-KINDS = {
-    "llama": {"rope_parameters": LLAMA3},
-    "qwen2": {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
-    "qwen3": {"head_dim": 16},
-    "granitemoehybrid": {
-        "layer_types": ["attention"] * 2,
-        "num_local_experts": 0,
-        "shared_intermediate_size": 40,
-        "position_embedding_type": "rope",
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 2.0,
-        "tie_word_embeddings": True,
-        "mamba_n_heads": 4,
-    },
-}
 CHATS = [
     [{"role": "user", "content": "Write a query that counts the 12 orders of Zoë in 2024."}],
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "  What is the capital of 日本?\n"}],
     [{"role": role, "content": "Name a colour."} for role in ("user", "assistant", "user")],
 ]
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    """A tiny model of each kind, saved by transformers in shards."""
-    root = tmp_path_factory.mktemp("kinds")
-    for kind, options in KINDS.items():
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **SHAPE | options)
-        )
-        for parameter in model.parameters():  # biases start at 0 and norms at 1, which would hide a mix-up
-            parameter.data += 0.2 * torch.randn_like(parameter)
-        model.save_pretrained(root / kind, max_shard_size="40KB")
-        write_tokenizer(root / kind)
-    return root
-
-
-def theirs(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 @torch.no_grad()
@@ -69,7 +28,7 @@ def logits(model, ids):
 @torch.no_grad()
 def assert_same_as_transformers(folder):
     model, reference = load_model(folder), theirs(folder)
-    tokenizer, their_tokenizer = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, their_tokenizer = Tokenizer(folder, Config()), transformers.AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer.encode(chat) for chat in CHATS]
     assert prompts == [their_tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in CHATS]
     greedy = FastSampler(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
@@ -112,19 +71,11 @@ def test_transformers_loads_an_export_with_its_head_scalars_and_template(folders
     model = load_model(folders / kind)
     weights = {name: weight.detach().mul_(1.1) for name, weight in model.named_parameters()}
     save_model(weights, folders / kind, tmp_path / "export")
-    ids = Tokenizer(folders / kind).encode(CHATS[0])
+    ids = Tokenizer(folders / kind, Config()).encode(CHATS[0])
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
     assert exported.apply_chat_template(CHATS[0], add_generation_prompt=True)["input_ids"] == ids
     loaded = theirs(tmp_path / "export")(torch.tensor([ids])).logits
     torch.testing.assert_close(logits(model, ids), loaded, atol=1e-3, rtol=0)
-
-
-def edited(folder, tmp_path, drop=None, **changes):
-    copy = shutil.copytree(folder, tmp_path / "edited")
-    config = json.loads((copy / "config.json").read_text()) | changes
-    config.pop(drop, None)
-    (copy / "config.json").write_text(json.dumps(config))
-    return copy
 
 
 @pytest.mark.parametrize("differs", [False, True])

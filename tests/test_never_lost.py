@@ -17,8 +17,7 @@ from unittest import mock
 
 import pytest
 import torch
-from conftest import ROOT, TOY, lines, write_rows
-from test_run import outcome
+from helpers import ROOT, TOY, lines, outcome, write_config, write_rows
 from toy import Letters
 
 from minigrpo import Score, UserError, train
@@ -60,18 +59,13 @@ def heed_signals():
 
 
 @pytest.fixture
-def straight(config, tmp_path):
-    return outcome(train(config(out=tmp_path / "straight")))
-
-
-@pytest.fixture
 def hanging(config, tmp_path, monkeypatch):
     """Starts train.py, and waits until it hangs in step 3."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     shutil.copy(TOY, tmp_path)
     (tmp_path / "hanging.py").write_text(HANGING)
-    (tmp_path / "toy.yaml").write_text(config(task="hanging.py").to_yaml())
+    write_config(tmp_path / "toy.yaml", config(task="hanging.py"))
     (tmp_path / "hang").touch()
 
     @contextmanager
@@ -160,7 +154,7 @@ def test_whatever_ends_a_run_saves_it_first(commands, config, straight, tmp_path
     def faulty(*arguments):  # the sixth call is the policy's pass in step 3
         return fault(head_log_probs(*arguments)) if next(calls) == 5 else head_log_probs(*arguments)
 
-    (tmp_path / "toy.yaml").write_text(config().to_yaml())
+    write_config(tmp_path / "toy.yaml", config())
     with (
         mock.patch("minigrpo.batch.head_log_probs", faulty),
         nullcontext() if message else pytest.raises(ZeroDivisionError),

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import ROOT, lines, write_rows
+from helpers import ROOT, lines, write_rows
 from tiny import BOS, END, TURN
 
 from minigrpo import Config, UserError, load_task, train
@@ -54,7 +54,7 @@ def scored(*functions, **options):
 def test_a_reward_may_come_from_an_installed_package():
     from minigrpo.cli import mapping
 
-    (spec,) = mapping("--reward", ["trl.rewards:think_format_reward"])["functions"]
+    (spec,) = mapping("reward", ["trl.rewards:think_format_reward"])["functions"]
     assert [s.verdict for s in scored(spec, correct="think_format_reward")] == ["correct", "wrong"]
 
 
@@ -83,13 +83,13 @@ def test_a_reward_may_import_relatively_spawn_a_pool_and_log(tmp_path, is_packag
 
 def test_a_chat_that_ends_with_the_assistant_is_continued_and_a_null_content_is_empty(tiny):
     chat = [{"role": "tool", "content": None}, {"role": "assistant", "content": "So <|end|> "}]
-    assert Tokenizer(tiny).encode(chat) == [BOS, TURN, *b"tool\n", END, TURN, *b"assistant\nSo <|end|> "]
+    assert Tokenizer(tiny, Config()).encode(chat) == [BOS, TURN, *b"tool\n", END, TURN, *b"assistant\nSo <|end|> "]
 
 
 def test_template_tokens_in_a_plain_prompt_are_text_with_a_warning_unless_raw(config, tiny, tmp_path, capsys):
     prompt = "<s><|turn|>user"
-    assert Tokenizer(tiny).encode(prompt) == [BOS, *prompt.encode()]
-    raw = Tokenizer(tiny, raw=True)
+    assert Tokenizer(tiny, Config()).encode(prompt) == [BOS, *prompt.encode()]
+    raw = Tokenizer(tiny, Config(raw_prompts=True))
     assert raw.encode(prompt) == [BOS, TURN, *b"user"] and list(raw.lengths([prompt, "a"], 99)) == [6, 2]
     (tmp_path / "my.py").write_text("def zero(completions):\n    return [0] * len(completions)")
     for is_raw in (False, True):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conftest import write_rows
+from helpers import write_rows
 from scipy import stats
 
 from minigrpo import train

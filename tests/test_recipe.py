@@ -1,19 +1,22 @@
 """Spending a step well: resampling, an answer's opening and stop text, topics, and the schedule."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
-from conftest import lines
-from test_sampler import PROMPTS
+from helpers import lines
+from naive import PROMPTS
 from toy import Letters
 
-from minigrpo import Config, Example, Score, train
+from minigrpo import Example, Score, train
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model
-from minigrpo.run.alerts import alerts
+from minigrpo.run import alerts as watching
 from minigrpo.task.order import examples_at
+
+alerts = partial(watching.alerts, could_warm_start=False, shown=[])
 
 
 class HalfFlat(Letters):
@@ -57,7 +60,7 @@ def test_an_opening_is_shown_to_model_and_reward_and_a_stop_text_ends_the_comple
     assert line["cut_off_share"] <= 1 - sum(text.endswith("q") for text in texts) / len(texts) < 1
     loop = trainer(answer_opening="<a>", stop_text="xy")
     assert loop.encode(Example("p"))[-4:] == [*b"p<a>"]
-    assert loop.sampler.stopped([*b"wxy"]) and not loop.sampler.stopped([*b"wx"])
+    assert loop.ended([*b"wxy"]) and not loop.ended([*b"wx"])
 
 
 @pytest.mark.parametrize("decode", ["decode_eager", "decode_graph"])
@@ -87,7 +90,7 @@ def test_the_rate_that_is_logged_and_applied_rises_and_then_falls(config, traine
     loop, rates = trainer(**settings), pytest.approx([0.002, 0.004, 0.003, 0.002, 0.001])
     assert [loop.optimizer.adamw.param_groups[0]["lr"] for _ in loop.steps()] == rates
     assert [line["learning_rate"] for line in lines(train(config(**settings)) / "metrics.jsonl")] == rates
-    assert Config(learning_rate=1, warmup_steps=2).rate_at(100) == 1
+    assert trainer(learning_rate=1, warmup_steps=2).learning_rate(100) == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import json
 import shutil
 
 import pytest
-from conftest import ROOT, lines, python
+from helpers import ROOT, lines, python
 
 DOCUMENTED = """
 import sys, minigrpo

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,32 +12,18 @@ from unittest import mock
 
 import pytest
 import torch
-from conftest import ROOT, TOY, lines, write_rows
+from helpers import ROOT, TOY, lines, outcome, recorded, torchrun, write_config, write_rows
+from kinds import edited
 from safetensors.torch import load_file
-from test_model import edited
-from test_trainer import torchrun
 from toy import Letters
 
-from minigrpo import Score, UserError, train
-from minigrpo.config import read_settings
+from minigrpo import Score, UserError, cli, train
 from minigrpo.run import checkpoint
-
-
-def outcome(folder):
-    """All that a run produced, but for its times."""
-    metrics = [{k: v for k, v in line.items() if "seconds" not in k} for line in lines(folder / "metrics.jsonl")]
-    weights = {name: weight.tolist() for name, weight in load_file(folder / "model" / "model.safetensors").items()}
-    return metrics, lines(folder / "samples.jsonl"), weights
-
-
-@pytest.fixture
-def straight(config, tmp_path):
-    return outcome(train(config(out=tmp_path / "straight")))
 
 
 @pytest.fixture
 def flags(config, tmp_path):
-    (tmp_path / "toy.yaml").write_text(config().to_yaml())
+    write_config(tmp_path / "toy.yaml", config())
     return ["--config", tmp_path / "toy.yaml", "--out", tmp_path / "run"]
 
 
@@ -58,17 +45,19 @@ def test_a_run_says_what_it_does_and_writes_its_folder(commands, flags, tmp_path
     assert metrics[0]["reward"] == pytest.approx(sum(sample["reward"] for sample in samples[:32]) / 32)
 
 
-def test_a_runs_config_repeats_it_in_a_new_folder(commands, straight, tmp_path, monkeypatch):
+def test_a_runs_config_repeats_it_in_a_new_folder(commands, config, straight, tmp_path, monkeypatch):
+    run = train(config())
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
-        assert commands.train("--config", "straight/config.yaml").status == 0
+        assert commands.train("--config", run / "config.yaml").status == 0
     assert [outcome(run) for run in Path("runs").iterdir()] == [straight, straight]
 
 
-def test_another_run_is_never_overwritten(commands, straight, flags, tmp_path):
-    result = commands.train(*flags, "--out", tmp_path / "straight", "--seed", 1)
+def test_another_run_is_never_overwritten(commands, config, straight, flags):
+    run = train(config())
+    result = commands.train(*flags, "--seed", 1)
     assert result.status == 2 and "not empty" in result.err
-    assert outcome(tmp_path / "straight") == straight
+    assert outcome(run) == straight
 
 
 def test_a_long_prompt_is_left_out_counted_and_listed(commands, flags, tmp_path):
@@ -181,7 +170,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(commands, config, straight
 def test_disk_space_is_checked_before_step_1(commands, flags, monkeypatch, tmp_path):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    assert "GB free" in commands.train(*flags).err and not (tmp_path / "run").exists()
+    assert "saving needs" in commands.train(*flags).err and not (tmp_path / "run").exists()
 
 
 def test_resuming_refuses_changed_data_and_settings_by_name(commands, config, tmp_path):
@@ -191,7 +180,7 @@ def test_resuming_refuses_changed_data_and_settings_by_name(commands, config, tm
     write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": 2}])
     result = commands.train("--resume", run, "--steps", 2)
     assert result.status == 2 and f"{data} has changed" in result.err
-    assert read_settings(run / "config.yaml")["steps"] == 1
+    assert recorded(run)["steps"] == 1
 
 
 @pytest.mark.parametrize(
@@ -239,3 +228,46 @@ def test_a_run_that_began_with_its_stored_head_ignored_still_resumes(config, tin
     train(config(model=model, steps=2, learning_rate=0), resume=True)
     weights = load_file(run / "model" / "model.safetensors")
     assert torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
+
+
+CLASHING = """
+import minigrpo, toy
+class Clashing(toy.Letters):
+    def score(self, examples, completions):
+        metrics = dict.fromkeys(["step", "reward", "accuracy", "kl", "seconds"], 99)
+        return [minigrpo.Score(s.reward, s.verdict, metrics=metrics) for s in super().score(examples, completions)]
+"""
+
+
+def test_a_tasks_metric_never_replaces_one_of_the_runs_own(commands, flags, straight, tmp_path):
+    (tmp_path / "clashing.py").write_text(CLASHING)
+    commands.train(*flags, "--task", tmp_path / "clashing.py", "--steps", 2)
+    assert commands.train("--resume", tmp_path / "run", "--steps", 4).status == 0
+    logged = {f"logged/{name}": 99 for name in ("step", "reward", "accuracy", "kl")}
+    assert outcome(tmp_path / "run")[0] == [line | logged for line in straight[0]]
+
+
+def test_a_resume_keeps_a_log_whose_steps_were_overwritten(commands, config):
+    run = train(config(steps=2))
+    write_rows(run / "metrics.jsonl", [line | {"step": 99.0} for line in lines(run / "metrics.jsonl")])
+    commands.train("--resume", run, "--steps", 3)
+    assert len(lines(run / "metrics.jsonl")) == 3
+
+
+def test_a_missing_tracker_is_found_before_the_model_loads(commands, flags, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.setattr("minigrpo.backend.huggingface.read_weights", None)
+    result = commands.train(*flags, "--trackers", "wandb")
+    assert result.status == 2 and "pip install wandb" in result.err and not (tmp_path / "run").exists()
+
+
+def test_after_a_nan_gradient_the_advice_is_a_command_that_runs(commands, flags, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", *map(str, flags)])
+    monkeypatch.setattr(cli, "launcher", lambda: ["train.py"])
+    said = []
+    monkeypatch.setattr(cli, "say", said.append)
+    assert cli.train_command(loss=lambda tokens, *_: (tokens.policy * torch.nan, ~tokens.mask)) == 2
+    _, *advice = shlex.split(said[0].partition("the gradient is nan at step 1. No step was saved. Start anew: ")[2])
+    assert commands.train(*advice).status == 0
+    assert recorded(next(Path("runs").iterdir()))["learning_rate"] == Letters.learning_rate / 2

@@ -5,17 +5,15 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from naive import PROMPTS, as_trees, cuda, separately
 from scipy.stats import chisquare
-from test_batch import as_trees, separately
 
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.huggingface import load_model
 from minigrpo.sampler import GroupSampler
 
-PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 9], [8], [1, 2, 3, 4, 5, 6, 7], [4] * 30]
 STOPS = range(40)
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def assert_drawn_from(model, prompts, groups, seed, max_new_tokens, temperature):
@@ -86,7 +84,8 @@ def test_the_plain_sampler_and_the_fast_one_draw_the_same_tokens(tiny, temperatu
     assert plain(PROMPTS, 4, [0]) == fast(PROMPTS, 4, [0])
 
 
-def test_siblings_that_agree_are_computed_once_and_draw_the_plain_samplers_tokens(tiny):
+def test_siblings_that_agree_are_computed_once_and_draw_the_plain_samplers_tokens(tiny, monkeypatch):
+    monkeypatch.setattr(fast_sampler, "prepacked", lambda layer: layer)  # so that the hook sees the head's products
     model, rows = load_model(tiny), []
     plain, fast = (kind(model, STOPS, 20, 0.1, 512) for kind in (GroupSampler, FastSampler))
     expected = plain(PROMPTS, 6, [0])
@@ -109,7 +108,7 @@ def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, 
 @cuda
 @pytest.mark.parametrize("compile", [False, True])
 def test_cuda_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
-    eager, graph = (FastSampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, 30, compile) for _ in range(2))
+    eager, graph = (FastSampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, compile=compile) for _ in range(2))
     eager.decode_graph = eager.decode_eager
     for prompts in (PROMPTS[:3], PROMPTS[2:]):
         assert graph(prompts, 2, [0]) == eager(prompts, 2, [0])

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CASES, lines, write_rows
-from test_batch import next_logits, separately
-from test_trainer import ADVANTAGES, GROUPS, flat_gradient, gradient
+from helpers import CASES, lines, write_rows
+from naive import ADVANTAGES, GROUPS, flat_gradient, gradient, next_logits, separately
 from tiny import END, TURN
 
 from examples import entropy_bonus, sql_retry

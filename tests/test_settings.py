@@ -1,14 +1,13 @@
 """The settings that a run resolves: what its task sees, and whose clip bounds apply."""
 
 import json
+from dataclasses import replace
 
 import pytest
-from conftest import write_rows
+from helpers import recorded, write_rows
 from toy import Letters
 
-from minigrpo import Config, train
-from minigrpo.config import read_settings
-from minigrpo.run.prepare import resolve
+from minigrpo import Config, load_task, train
 
 SPY = """
 import json, minigrpo
@@ -45,18 +44,27 @@ def test_a_task_built_in_python_sees_each_runs_settings_and_keeps_its_own_data(c
             seen.add((self.config.max_new_tokens, examples[0].text))
             return super().score(examples, completions)
 
-    own = config(data=write_rows(tmp_path / "rows.jsonl", [{"prompt": "mine"}]))
-    task = Spy(own)
-    train(config(steps=1), task)
+    task = Spy(config(data=write_rows(tmp_path / "rows.jsonl", [{"prompt": "mine"}])))
+    run = train(config(steps=1), task)
     train(config(steps=1, max_new_tokens=2, out=tmp_path / "other"), task)
-    assert seen == {(6, "mine"), (2, "mine")} and task.config is own and own.max_new_tokens is None
+    assert seen == {(6, "mine"), (2, "mine")} and recorded(run)["data"] == str(tmp_path / "rows.jsonl")
+
+
+def test_a_copy_or_an_edit_of_a_config_chooses_only_what_it_changes():
+    def rank(config):
+        return load_task(config).config.lora_rank
+
+    config = Config(task="sql")
+    assert (config.lora_rank, rank(replace(config, seed=1)), rank(replace(config, lora_rank=0))) == (0, 32, 0)
+    config.lora_rank = 0
+    assert rank(config) == 0
 
 
 def test_clip_bounds_follow_an_algorithm_that_is_edited_in_a_record_unless_they_were_chosen(config, tmp_path):
     record = (train(config(steps=1, clip_low=0.1)) / "config.yaml").read_text()
     (tmp_path / "copy.yaml").write_text(record.replace("algorithm: grpo", "algorithm: cispo"))
-    copy = resolve(Config(**read_settings(tmp_path / "copy.yaml")), Letters())
-    assert (copy.algorithm, copy.clip_low, copy.clip_high) == ("cispo", 0.1, 5.0)
+    copy = recorded(train(Config(out=tmp_path / "copy"), file=tmp_path / "copy.yaml"))
+    assert (copy["algorithm"], copy["clip_low"], copy["clip_high"]) == ("cispo", 0.1, None)
 
 
 @pytest.mark.parametrize(

@@ -2,43 +2,14 @@
 
 import random
 import sqlite3
-from contextlib import closing
 
 import pytest
-from conftest import CASES, lines, write_rows
+from helpers import CASES, lines, write_rows
+from sql_helpers import COUNT, contents, database, example, make_task, score, verdicts
 
 from minigrpo import Config, load_task
-from minigrpo.task.data import make_row
 
-COUNT = "SELECT COUNT(*) FROM orders"
 FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
-
-
-def database(path, script):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(path)) as connection:
-        connection.executescript(script)
-    return path
-
-
-def make_task(db, **options):
-    return load_task(Config(task="sql", db=db, reward=options))
-
-
-def example(task, **row):
-    return task.examples([make_row({"question": "?"} | row, "a row")])[0]
-
-
-def score(task, *completions, **row):
-    return task.score([example(task, **row or {"query": COUNT})] * len(completions), list(completions))
-
-
-def verdicts(task, *completions, **row):
-    return [s.verdict for s in score(task, *completions, **row)]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")

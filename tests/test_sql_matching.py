@@ -7,8 +7,8 @@ from contextlib import closing
 from itertools import permutations
 
 import pytest
-from conftest import CASES, lines, write_rows
-from test_sql import database, example, make_task, score, verdicts
+from helpers import CASES, lines, write_rows
+from sql_helpers import database, example, make_task, score, verdicts
 
 from minigrpo import Example, Probes, Task, UserError
 from minigrpo.evidence import audit

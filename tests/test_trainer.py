@@ -1,6 +1,5 @@
 """The loop, on a tiny model."""
 
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -8,36 +7,13 @@ from statistics import fmean
 
 import pytest
 import torch
-from conftest import ROOT
-from test_batch import separately
-from test_sampler import cuda
-from tiny import EOS, write_model
+from helpers import ROOT, torchrun
+from naive import ADVANTAGES, GROUPS, cuda, flat_gradient, gradient, separately
+from tiny import write_model
 
-from minigrpo import Example, UserError
+from minigrpo import UserError
 from minigrpo.backend.huggingface import load_model
 from minigrpo.grpo import ALGORITHMS
-from minigrpo.trainer import Group
-
-GROUPS = [
-    Group(Example(""), [1, 2, 3], [[4, EOS], [4, 5, 6, EOS], [7] * 6, [EOS]], []),
-    Group(Example(""), [1, 9], [[200, 201, EOS], [8] * 6, [8, EOS], [8, EOS]], []),
-]
-ADVANTAGES = torch.tensor([[1.0, -0.5, 0.3, -0.8], [0.0, 0.0, 0.0, 0.0]])
-
-
-def gradient(loop, advantages=ADVANTAGES, groups=GROUPS):
-    """What `learn` hands to AdamW for the groups, with a policy that has left the reference."""
-    torch.manual_seed(0)
-    for weight in loop.reference.parameters():
-        weight += 0.05 * torch.randn_like(weight)
-    seen = []
-    loop.optimizer.adamw.step = lambda: seen.append(torch.cat([g.flatten() for g in loop.optimizer.gradients]))
-    loop.learn(groups, advantages, 1)
-    return seen[0]
-
-
-def flat_gradient(loss, model):
-    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -107,26 +83,21 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(trainer, algorithm):
 
 TWO_PROCESSES = """
 import sys, torch, weakref
-from test_trainer import gradient
-from minigrpo import Config, load_task
+from naive import gradient
+from minigrpo import Config
 from minigrpo.backend import processes
-from minigrpo.run.training import build_trainer
+from minigrpo.run.grpo_stage import build_trainer
 from minigrpo.run.prepare import prepare
+from minigrpo.run.settings import Choices
 with processes.joined(torch.device("cpu")):
     group = weakref.ref(torch.distributed.group.WORLD)
     for skip in (False, True):
-        task = load_task(Config(task="toy.py", model=sys.argv[1], device="cpu", precision="fp32", algorithm="dapo",
-                                skip_flat_groups=skip))
-        result = gradient(build_trainer(prepare(task.config, task, task.splits())))
+        config = Config(task="toy.py", model=sys.argv[1], device="cpu", precision="fp32", algorithm="dapo",
+                        skip_flat_groups=skip)
+        result = gradient(build_trainer(prepare(Choices(config))))
         torch.save(result, f"{sys.argv[2]}/{skip}-{processes.rank()}.pt")
 assert group() is None, "the group's threads would outlive the interpreter"
 """
-
-
-def torchrun(*arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *map(str, arguments)]
-    subprocess.run(command, check=True, cwd=ROOT / "tests", timeout=200)
 
 
 def test_two_processes_give_the_gradient_of_one_though_one_has_only_a_flat_group(trainer, tiny, tmp_path):
@@ -196,7 +167,7 @@ def test_the_learning_rate_warms_up_and_a_long_gradient_is_scaled_down(trainer):
 def test_a_nan_gradient_stops_the_run_before_it_reaches_the_weights(trainer):
     loop = trainer()
     loop.algorithm = replace(loop.algorithm, policy_loss=lambda t, *_: (t.policy * torch.nan, t.mask))
-    with pytest.raises(UserError, match="gradient is nan at step 1"):
+    with pytest.raises(UserError, match="gradient is nan"):
         next(loop.steps())
     assert all(weight.isfinite().all() for weight in loop.optimizer.state().values())
 

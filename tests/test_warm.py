@@ -6,14 +6,14 @@ import signal
 
 import pytest
 import torch
-from conftest import lines, write_rows
-from test_model import theirs
-from test_run import outcome
+from helpers import CASES, lines, outcome, write_config, write_rows
+from kinds import theirs
 from tiny import END, EOS
 
 from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend.optimizer import Optimizer
-from minigrpo.run.prepare import prepare, task_and_splits
+from minigrpo.run.prepare import prepare
+from minigrpo.run.settings import Choices
 from minigrpo.task.data import make_row
 
 WAYS = [{"lora_rank": 0, "warm_learning_rate": 0.01}, {"lora_rank": 8, "warm_learning_rate": 0.03}]
@@ -29,7 +29,7 @@ def warm(config, tmp_path):
 def test_the_first_loss_is_the_cross_entropy_of_the_right_answers_and_their_stop_token(config, tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "p", "completion": "abc"}])
     settings = config(data=data, warm_start=1, steps=0, temperature=0.5)
-    setup = prepare(settings, *task_and_splits(settings))
+    setup = prepare(Choices(settings))
     prompt, answer = setup.encode(setup.splits["train"][0]), [*b"abc", END]
     loss = theirs(tiny)(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
     assert lines(train(settings) / "warm" / "metrics.jsonl")[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -51,16 +51,16 @@ def test_the_warm_model_is_the_reference_and_grpo_is_not_credited_with_its_gain(
 def test_a_run_that_is_stopped_in_either_stage_resumes_exactly(commands, warm, tmp_path, monkeypatch, way, updates):
     straight, taken, step = train(warm(**way)), [], Optimizer.step
 
-    def interrupted(self, number):
-        taken.append(number)
+    def interrupted(self, rate):
+        taken.append(rate)
         if len(taken) == updates:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(self, number)
+        return step(self, rate)
 
     monkeypatch.setattr(Optimizer, "step", interrupted)
     halted = train(warm(**way, out=tmp_path / "halted"))
     assert len(taken) == updates and commands.train("--resume", halted).status == 0
-    assert taken == [1, 2, 3, 1, 2, 3, 4] and outcome(halted) == outcome(straight)
+    assert len(taken) == 3 + 4 and outcome(halted) == outcome(straight)
     assert lines(halted / "metrics.jsonl")[-1]["kl"] > 0
 
 
@@ -93,3 +93,38 @@ def test_the_built_in_tasks_teach_answers_that_earn_full_marks_and_no_made_up_la
         examples = task.examples(task.built_in()["train"][:20])
         assert {s.verdict for s in task.score(examples, [task.right_answer(e) for e in examples])} == {"correct"}
     assert task.right_answer(task.examples([make_row({"ticket": "Hi", "category": "billing"}, "a row")])[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "shares"), [(1, [1]), (3, [0.5, 1, 0.5]), (9, [0.2, 0.4, 0.6, 0.8, 1, 0.8, 0.6, 0.4, 0.2])]
+)
+def test_a_short_warm_start_reaches_its_rate_and_shows_its_loss(commands, warm, tmp_path, steps, shares):
+    file = write_config(tmp_path / "warm.yaml", warm(warmup_steps=5, steps=0, warm_learning_rate=0.01))
+    said = commands.train("--config", file, "--warm-start", steps).err
+    rates = [line["learning_rate"] for line in lines(tmp_path / "run" / "warm" / "metrics.jsonl")]
+    assert rates == pytest.approx([0.01 * share for share in shares]) and "loss=" in said and "None" not in said
+
+
+@pytest.mark.parametrize(
+    ("opening", "taught"),
+    [
+        ("SELECT", {"SELECT name FROM products", "SELECT id FROM orders"}),
+        ("So:\n```sql\n", {"So:\n```sql\nSELECT name FROM products\n```", "So:\n```sql\nselect id FROM orders\n```"}),
+    ],
+)
+def test_what_is_taught_after_an_opening_is_a_right_answer(commands, tiny, tmp_path, opening, taught):
+    queries = ["SELECT name FROM products", "select id FROM orders"]
+    data = write_rows(tmp_path / "rows.jsonl", [{"question": "?", "query": query} for query in queries])
+    flags = ["--task", "sql", "--db", CASES / "shop.sql", "--data", data, "--holdout", 0, "--eval-examples", 0]
+    flags += ["--model", tiny, "--warm-start", 1, "--warm-prompts-per-step", 2, "--steps", 0, "--out", tmp_path / "run"]
+    assert commands.train(*flags, "--answer-opening", opening).status == 0
+    samples = lines(tmp_path / "run" / "warm" / "samples.jsonl")
+    assert {sample["completion"] for sample in samples} == taught
+
+
+def test_an_opening_that_no_right_answer_can_follow_is_refused(commands, tiny, tmp_path):
+    flags = ["--task", "json", "--model", tiny, "--max-prompt-tokens", 4000, "--warm-start", 1]
+    data = write_rows(
+        tmp_path / "rows.jsonl", [{"ticket": "Hi", "category": "billing", "priority": 1, "action": "reply"}]
+    )
+    assert "that can begin with 'Sure'" in commands.train(*flags, "--data", data, "--answer-opening", "Sure").err

@@ -3,7 +3,6 @@
 An adapted model shares every frozen weight with its base. So the base is the KL's reference, and takes no memory.
 """
 
-import copy
 import json
 from pathlib import Path
 
@@ -15,16 +14,16 @@ from ..errors import UserError, read_json
 from ..model import Model
 from .files import drafted
 from .huggingface import load_model, read_tensors, save_file, save_model, stored_weights
+from .products import Matrix, with_matrices
 
 FILE = "adapter_model.safetensors"
 
 
 class Adapter(nn.Module):
-    """It calls the frozen layer and is no subclass of it, so the sampler's prepacking cannot drop B A."""
-
-    def __init__(self, frozen: nn.Linear, rank: int, generator: torch.Generator) -> None:
+    def __init__(self, frozen: Matrix, rank: int, generator: torch.Generator) -> None:
         super().__init__()
-        self.frozen, (outputs, inputs) = frozen, frozen.weight.shape
+        self.frozen = frozen
+        outputs, inputs = frozen.weight.shape
         a = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
         self.a = nn.Parameter(a.to(frozen.weight.device))
         self.b = nn.Parameter(self.a.new_zeros(outputs, rank))  # so that training starts at the base model
@@ -34,14 +33,9 @@ class Adapter(nn.Module):
 
 
 def adapted(base: Model, rank: int, seed: int = 0) -> Model:
-    """A second model on `base`'s own weights, with an fp32 adapter on every matrix of every block."""
-    model = copy.deepcopy(base, memo={id(weight): weight for weight in base.parameters()})
+    """A second model on `base`'s own weights, with an fp32 adapter on every matrix but the head."""
     generator = torch.Generator().manual_seed(seed)  # every process draws the same A
-    for parent in list(model.blocks.modules()):
-        for name, layer in parent.named_children():
-            if isinstance(layer, nn.Linear):
-                setattr(parent, name, Adapter(layer, rank, generator))
-    return model
+    return with_matrices(base, lambda layer: layer if layer is base.head else Adapter(layer, rank, generator))
 
 
 def peft_weights(weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:

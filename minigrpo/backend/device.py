@@ -1,13 +1,10 @@
-"""The choice of device and precision, and the thin wrappers that make each device fast."""
+"""The choice of device and precision, a clock that waits for a GPU, and CUDA graphs."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
 
 from ..errors import UserError
 
@@ -19,9 +16,8 @@ def choose_device(name: str | None) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     name = name or next(kind for kind in present if present[kind])
     kind, _, index = name.partition(":")
-    if not present.get(kind) or (
-        index and not (kind == "cuda" and index in map(str, range(torch.cuda.device_count())))
-    ):
+    indices = map(str, range(torch.cuda.device_count())) if kind == "cuda" else ()
+    if not present.get(kind) or index not in ("", *indices):
         raise UserError(f"--device {name} is not available; this machine has {', '.join(filter(present.get, present))}")
     if kind == "cuda":
         torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", "0")))
@@ -47,36 +43,6 @@ def clock() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
-
-
-@contextmanager
-def prepacked(model: nn.Module) -> Iterator[None]:
-    """On an x86 CPU, lay the matrices out for oneDNN once, and not at every decode step. There are no gradients inside.
-
-    The packed copies last only as long as the block, so they cannot go stale.
-    """
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and can_prepack(layer.weight)]
-    layers = [layer for layer in layers if "forward" not in vars(layer)]  # an outer block has packed the others
-    try:
-        for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-            vars(layer)["forward"] = partial(onednn_linear, weight, layer.bias)
-        yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
-
-
-def onednn_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-def can_prepack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and cpu_has("avx2")):
-        return False
-    if not all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")):
-        return False  # they are private, so a version of torch may lack them
-    return weight.dtype == torch.float32 or cpu_has("avx512_bf16")
 
 
 def cuda_graph(step: Callable[[], None]) -> Callable[[], None]:

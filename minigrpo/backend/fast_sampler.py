@@ -1,38 +1,36 @@
 """The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
 
 from bisect import bisect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..batch import Ids
 from ..model import Cache
 from ..sampler import GroupSampler, State
 from .allocator import own_heap
-from .device import cuda_graph, prepacked
+from .device import cuda_graph
+from .products import Matrix, Product, prepacked, with_matrices
 
 GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for it
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class FastSampler(GroupSampler):
+    has_stop_text: Callable[[Ids], bool] | None = None  # a completion also ends as soon as this is true of it
     longest_prompt: int = 0  # giving the longest that will come lets one CUDA graph serve every call
     compile: bool = False
-    has_stop_text: Callable[[Ids], bool] | None = None  # a completion also ends as soon as this is true of it
-    graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = field(default_factory=dict, init=False)
+    remembered: tuple[Ids, Tensor] | None = None  # a prompt and its cache: see `remember`
+    graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = field(default_factory=dict)
 
     def until_stop(self, ids: Ids) -> Ids:
         ids = super().until_stop(ids)
         if has_stop_text := self.has_stop_text:
             return ids[: bisect(range(len(ids)), False, key=lambda length: has_stop_text(ids[:length]))]
         return ids
-
-    def stopped(self, completion: Ids) -> bool:
-        return super().stopped(completion) or bool(self.has_stop_text and self.has_stop_text(completion))
 
     def all_finished(self, state: State) -> bool:
         """Text is read on the host, so this is where a stop text finishes a completion."""
@@ -44,17 +42,20 @@ class FastSampler(GroupSampler):
 
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         decode = self.decode_graph if self.model.device.type == "cuda" else self.decode_eager
-        with own_heap(self.model.device), prepacked(self.model):
+        with own_heap(self.model.device):
             return decode(prompts, rollouts, seed)
 
     def decode_eager(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         """On a CPU the arithmetic is the cost: look only at slots in use, and compute each live text once."""
+        texts = DistinctTexts()
+        # This model lasts only as long as the call, so its prepacked matrices cannot go stale.
+        fast = replace(self, model=with_matrices(self.model, lambda layer: texts.once_each(prepacked(layer))))
         state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
-        self.prefill(state, prompts, seed)
+        fast.prefill(state, prompts, seed)
         while state.time < self.max_new_tokens and not self.all_finished(state):
             drop_finished(state)
-            with once_each(self.model, *distinct_completions(state)):
-                self.step(state, int(state.cursor) + state.token.shape[1])
+            texts.find(state)
+            fast.step(state, int(state.cursor) + state.token.shape[1])
         return state
 
     def decode_graph(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
@@ -73,39 +74,22 @@ class FastSampler(GroupSampler):
             replay()
         return state
 
-
-@dataclass(eq=False)
-class RememberingSampler(FastSampler):
-    """For one prompt at a time, on weights that never change: what it shares with the last is not computed again."""
-
-    last: Ids = field(default_factory=list, init=False)
-    entries: Tensor | None = field(default=None, init=False)  # the cache of `last`
-
-    @classmethod
-    def like(cls, other: FastSampler) -> "RememberingSampler":
-        return cls(**{f.name: getattr(other, f.name) for f in fields(other) if f.init})
-
     @torch.no_grad()
     def remember(self, prompt: Ids) -> None:
-        self.prefill(self.allocate(1, 1, len(prompt)), [prompt], [0])
+        """From now on, a lone prompt computes only where it differs from this one. The weights must not change."""
+        state = self.allocate(1, 1, len(prompt))
+        self.cache_prompts(state, [prompt])
+        self.remembered = (prompt, state.cache)
 
-    def prefill(self, state: State, prompts: Sequence[Ids], seed: Sequence[int]) -> None:
-        (prompt,), forward = prompts, self.model.forward
-        known = sum(takewhile(bool, map(int.__eq__, self.last, prompt[:-1])))
-
-        def the_rest(tokens: Tensor, positions: Tensor, mask: Tensor, cache: Cache) -> Tensor:
-            if self.entries is not None:
-                cache.entries[..., :known, :] = self.entries[..., :known, :]
-            rest = Cache(cache.entries, cache.slots[known:])
-            hidden = forward(tokens[:, known:], positions[:, known:], mask[:, known:], rest)
-            self.last, self.entries = prompt, cache.entries
-            return torch.nn.functional.pad(hidden, (0, 0, known, 0))
-
-        vars(self.model)["forward"] = the_rest
-        try:
-            super().prefill(state, prompts, seed)
-        finally:
-            del vars(self.model)["forward"]
+    def cache_prompts(self, state: State, prompts: Sequence[Ids]) -> Tensor:
+        if not self.remembered or len(prompts) > 1:
+            return super().cache_prompts(state, prompts)
+        (prompt,), (earlier, entries) = prompts, self.remembered
+        known = sum(takewhile(bool, map(int.__eq__, earlier, prompt[:-1])))
+        state.cache[..., :known, :] = entries[..., :known, :]
+        slots = torch.arange(len(prompt), device=self.model.device)
+        tokens, new = slots.new_tensor([prompt[known:]]), slots[known:]
+        return self.model(tokens, new[None], slots <= new[None, :, None], Cache(state.cache, new))[:, -1]
 
 
 def drop_finished(state: State) -> None:
@@ -120,27 +104,25 @@ def drop_finished(state: State) -> None:
         state.completion, state.token, state.finished = state.completion[keep], state.token[keep], state.finished[keep]
 
 
-def distinct_completions(state: State) -> tuple[Tensor, Tensor]:
-    """A place in the flattened state for each live text, and for each completion [groups, rollouts] its text's number.
+class DistinctTexts:
+    """Siblings often agree for many tokens. A matrix then multiplies one row for each text, and all get the result."""
 
-    Siblings often agree for many tokens. Nobody reads what a finished completion draws, so it gets text 0.
-    """
-    drawn = state.output[: int(state.time), state.completion.flatten()].T.tolist()
-    rollouts, text_of = state.token.shape[1], [0] * len(drawn)
-    numbers: dict[tuple[int, ...], int] = {}
-    places: dict[int, int] = {}
-    for place in (~state.finished).flatten().nonzero()[:, 0].tolist():
-        text_of[place] = numbers.setdefault((place // rollouts, *drawn[place]), len(numbers))
-        places.setdefault(text_of[place], place)
-    return state.token.new_tensor(list(places.values())), state.token.new_tensor(text_of).view_as(state.token)
+    places: Tensor | None = None  # in the flattened state, one for each live text; None while all texts differ
+    text_of: Tensor  # [groups, rollouts]. Nobody reads what a finished completion draws, so it gets text 0
 
+    def find(self, state: State) -> None:
+        drawn = state.output[: int(state.time), state.completion.flatten()].T.tolist()
+        rollouts, text_of = state.token.shape[1], [0] * len(drawn)
+        numbers: dict[tuple[int, ...], int] = {}
+        places: dict[int, int] = {}
+        for place in (~state.finished).flatten().nonzero()[:, 0].tolist():
+            text_of[place] = numbers.setdefault((place // rollouts, *drawn[place]), len(numbers))
+            places.setdefault(text_of[place], place)
+        self.places = state.token.new_tensor(list(places.values())) if len(places) < len(drawn) else None
+        self.text_of = state.token.new_tensor(text_of).view_as(state.token)
 
-@contextmanager
-def once_each(model: nn.Module, places: Tensor, text_of: Tensor) -> Iterator[None]:
-    """Multiply the matrices by one row for each text, and hand the result to every completion that has that text."""
-    with ExitStack() as hooks:
-        for layer in model.modules() if len(places) < text_of.numel() else ():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: x[0].flatten(0, 1)[places]))
-                hooks.enter_context(layer.register_forward_hook(lambda _, x, y: y[text_of]))
-        yield
+    def once_each(self, layer: Matrix) -> Product:
+        def multiply(x: Tensor) -> Tensor:
+            return layer(x) if self.places is None else layer(x.flatten(0, 1)[self.places])[self.text_of]
+
+        return Product(layer, multiply)

@@ -13,6 +13,7 @@ from ..batch import ATTENTION_PARITY, HEAD_CHUNK
 from ..config import Config
 from ..errors import UserError, say
 from ..model import Architecture
+from . import processes
 from .device import DTYPES, cpu_has
 
 LOGIT_ROWS = 256  # tokens whose logits exist at one time in evaluation
@@ -43,7 +44,7 @@ class Footprint:
         return model, a.layers * self.config.lora_rank * sum(map(sum, shapes))
 
     def packed_copies(self) -> tuple[int, int]:
-        """A CPU's second copy of the weights: the one that frozen.py keeps, or the one that lasts while sampling."""
+        """A CPU's second copy of the weights: the one that `from_fp16` keeps, or the one that lasts while sampling."""
         model = self.parameters()[0] * (self.config.device == "cpu" and cpu_has("avx2"))
         return (2 * model, 0) if self.config.lora_rank and self.number == 4 else (0, model * self.number)
 
@@ -117,8 +118,8 @@ def free_memory(device: torch.device) -> float:
     return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def plan(footprint: Footprint, training: bool, may_lower: bool) -> tuple[int, str]:
-    """The token budget, halved until the job fits if it `may_lower`, and the estimate as a line to print."""
+def plan(footprint: Footprint, training: bool, may_lower: bool) -> int:
+    """The token budget, halved until the job fits if it `may_lower`. Says the estimate, or refuses the job."""
     config = footprint.config
     free = free_memory(torch.device(config.device))
 
@@ -140,4 +141,6 @@ def plan(footprint: Footprint, training: bool, may_lower: bool) -> tuple[int, st
         if needed(budget) > free * ACCURACY:
             raise UserError(f"this needs {estimate}. {advice}")
         say(f"warning: memory may run out. {advice}.")
-    return budget, f"needs {estimate} (--token-budget {budget})"
+    if training and processes.leads():
+        say(f"{config.model} needs {estimate} (--token-budget {budget})")
+    return budget

@@ -25,7 +25,7 @@ class Stopwatch:
     def lap(self) -> dict[str, float]:
         """The times since the last lap."""
         seconds, self.seconds = self.seconds, dict.fromkeys(self.seconds, 0.0)
-        return {f"{part}_seconds": value for part, value in seconds.items()}
+        return {f"{part}_seconds": value for part, value in seconds.items()} | {"seconds": sum(seconds.values())}
 
 
 class Tally:
@@ -33,12 +33,15 @@ class Tally:
 
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
-        self.grad_norms: list[float] = []  # one for each update
+        self.grad_norms: list[float] = []
 
     def add(self, loss: Tensor, measures: dict[str, Tensor], mask: Tensor) -> None:
         per_token = {name: (values * mask).sum() for name, values in measures.items()}
         for name, value in {"loss": loss, "tokens": mask.sum(), **per_token}.items():
             self.sums[name] = self.sums.get(name, 0) + value.detach()
+
+    def add_update(self, grad_norm: float) -> None:
+        self.grad_norms.append(grad_norm)
 
     def means(self) -> dict[str, float]:
         """Over all processes: the loss and the gradient's norm for each update, and the measures for each token."""

@@ -5,21 +5,36 @@ the true weights, and the model holds their rounded copy. Every buffer is alloca
 """
 
 import math
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..config import Config
-from ..errors import UserError
+from ..errors import Diverged
 from ..model import Model
 from . import processes
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """A learning rate that rises to its `peak`. With a `last_step` it then falls, to reach 0 just after that."""
+
+    peak: float
+    warmup_steps: int
+    last_step: int | None
+
+    def __call__(self, step: int) -> float:
+        top = max(1, self.warmup_steps)
+        if step > top and self.last_step is not None:
+            return self.peak * (self.last_step + 1 - step) / (self.last_step + 1 - top)
+        return self.peak * min(1, step / top)
+
+
 class Optimizer:
-    def __init__(self, model: Model, config: Config) -> None:
+    def __init__(self, model: Model, weight_decay: float, max_grad_norm: float) -> None:
         """Take over the `model`'s weights that have a gradient, which are fp32. The model may then be cast to bf16."""
-        self.model, self.config = model, config
+        self.model, self.max_grad_norm = model, max_grad_norm
         self.updates = 0  # that have begun to change the weights
         # A tied embedding then adds its few rows to the head's gradient, and makes no second matrix of 0.4 GB.
         model.embedding.sparse = model.arch.tied_head and model.device.type == "cpu"
@@ -29,23 +44,23 @@ class Optimizer:
             weight.grad = torch.zeros_like(weight)
             parameter.register_post_accumulate_grad_hook(partial(move_gradient, weight.grad))
         self.gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        self.adamw = torch.optim.AdamW(self.weights.values(), weight_decay=config.weight_decay, fused=True)
+        self.adamw = torch.optim.AdamW(self.weights.values(), weight_decay=weight_decay, fused=True)
         for weight in self.weights.values():  # AdamW would allocate these in the gaps that step 1 leaves in the heap
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self.adamw.state[weight] = {"step": weight.new_zeros(()), **moments}
 
-    def step(self, step: int) -> float:
+    def step(self, learning_rate: float) -> float:
         """Apply the gradients gathered since the last call, and return their norm before clipping."""
         processes.gather([])  # raises if a process has left
         for gradient in self.gradients:
             processes.add_up(gradient)
         norm = math.sqrt(torch.stack([gradient.view(-1) @ gradient.view(-1) for gradient in self.gradients]).sum())
         if not math.isfinite(norm):
-            raise UserError(f"the gradient is {norm} at step {step}, so the run stops; try a lower --learning-rate")
-        if norm > self.config.max_grad_norm:
+            raise Diverged(f"the gradient is {norm}")
+        if norm > self.max_grad_norm:
             for gradient in self.gradients:
-                gradient *= self.config.max_grad_norm / norm
-        self.adamw.param_groups[0]["lr"] = self.config.rate_at(step)
+                gradient *= self.max_grad_norm / norm
+        self.adamw.param_groups[0]["lr"] = learning_rate
         self.updates += 1
         self.adamw.step()
         self.adamw.zero_grad(set_to_none=False)
@@ -57,6 +72,12 @@ class Optimizer:
         """Copy the weights into the model, in place: a captured CUDA graph reads the same memory."""
         for name, parameter in self.parameters.items():
             parameter.copy_(self.weights[name])
+
+    def forget(self) -> None:
+        """Set AdamW's moments to 0, as they were at the start."""
+        for state in self.adamw.state.values():
+            for moment in state.values():
+                moment.zero_()
 
     def state(self) -> dict[str, Tensor]:
         """The weights and AdamW's moments, under flat names. After writing into them, call `publish`."""

@@ -34,6 +34,11 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def leads() -> bool:
+    """Whether this is the process that speaks and writes. It is known before the processes have joined."""
+    return rank() == 0 and os.environ.get("RANK", "0") == "0"
+
+
 def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 

@@ -1,40 +1,41 @@
 """Joins a task, which knows only text, to a model, which knows only token ids."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..batch import Ids
 from ..config import Config
 from ..errors import UserError
-from ..model import Model
+from ..model import Architecture, Model
 from ..sampler import Completions
 from ..task import Completion, Example, Score, Task
+from ..task.loader import with_system
 from ..task.scoring import checked_scores
 from .adapters import load_adapters, made_for
 from .device import DTYPES
 from .fast_sampler import FastSampler
-from .frozen import pack_frozen
-from .huggingface import load_model, read_architecture
+from .huggingface import load_model
 from .memory import Footprint
+from .products import from_fp16, with_matrices
 from .tokenizer import Tokenizer
 
 
 @dataclass
 class Setup:
-    config: Config  # with nothing left to fill in
+    config: Config  # resolved
     task: Task
     base: Path  # the folder of the model that training starts from
+    architecture: Architecture
     tokenizer: Tokenizer
-    splits: dict[str, list[Example]]  # usable examples only
-    left_out: dict[str, list[Example]]
+    splits: dict[str, list[Example]] = field(default_factory=dict)  # usable examples only
+    left_out: dict[str, list[Example]] = field(default_factory=dict)
     longest_prompt: int = 0
-    command: Sequence[str] = ()  # that began the run, less its flags; empty if a program did
 
     def with_splits(self, splits: dict[str, list[Example]]) -> "Setup":
         """A setup with these examples. A prompt that is too long is left out, never cut: the question may be last."""
-        context, new_tokens = read_architecture(self.base).context, self.config.max_new_tokens
+        context, new_tokens = self.architecture.context, self.config.max_new_tokens
         opening = len(self.tokenizer.continuation(self.config.answer_opening))
         limit = min(self.config.max_prompt_tokens, context - new_tokens - opening)
         if limit < 1:
@@ -56,7 +57,7 @@ class Setup:
         return setup
 
     def footprint(self) -> Footprint:
-        return Footprint(read_architecture(self.base), self.config, self.longest_prompt)
+        return Footprint(self.architecture, self.config, self.longest_prompt)
 
     def load(self, folder: Path) -> Model:
         """A model that will not be trained."""
@@ -65,9 +66,7 @@ class Setup:
     def load_base(self) -> Model:
         """The model that training starts from. Under adapters nothing writes to it, so it can be packed for good."""
         model = self.load(self.base)
-        if self.config.lora_rank:
-            pack_frozen(model)
-        return model
+        return with_matrices(model, from_fp16) if self.config.lora_rank else model
 
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
         """A run's model/; or `base` with the run's adapters, since rounding merged weights to bf16 loses more."""
@@ -77,10 +76,10 @@ class Setup:
             return load_adapters(base or self.load(self.base), self.base, adapters)
         return self.load(folder)
 
-    def sampler(self, model: Model, temperature: float, longest_prompt: int = 0, compile: bool = False) -> FastSampler:
-        c, stops = self.config, self.tokenizer.stop_ids
-        ends = self.has_stop_text if c.stop_text else None
-        return FastSampler(model, stops, c.max_new_tokens, temperature, c.token_budget, longest_prompt, compile, ends)
+    def sampler(self, model: Model, temperature: float, **options: Any) -> FastSampler:
+        c = self.config
+        options["has_stop_text"] = self.has_stop_text if c.stop_text else None
+        return FastSampler(model, self.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, **options)
 
     def has_stop_text(self, ids: Ids) -> bool:
         return bool(self.config.stop_text) and self.config.stop_text in self.tokenizer.decode(ids)
@@ -93,15 +92,11 @@ class Setup:
         """The answer's opening counts as prompt: it is computed once a group, and never sampled or trained on."""
         return self.tokenizer.encode(example.messages) + self.tokenizer.continuation(self.config.answer_opening)
 
-    def right_answer(self, example: Example) -> Ids:
-        """The example's right answer, as the sampler would have drawn it. Empty if none is known."""
-        if not (text := self.task.right_answer(example)):
-            return []
-        ids = self.tokenizer.continuation(text.removeprefix(self.config.answer_opening))
-        return ids if self.has_stop_text(ids) else ids + self.tokenizer.closing(example.messages)
+    def asked(self, question: str) -> Example:
+        return with_system([self.task.asked(question)], self.config)[0]
 
     def decode(self, ids: Ids) -> Completion:
-        completion = Completion((self.config.answer_opening or "") + self.tokenizer.decode(ids))
+        completion = Completion(self.config.answer_opening + self.tokenizer.decode(ids))
         completion.ids = ids
         return completion
 

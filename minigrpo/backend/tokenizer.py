@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
+from ..config import Config
 from ..errors import UserError, read_json, read_text
 from ..task import Prompt
 from .templates import compile_template
@@ -22,10 +23,8 @@ MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, template_arguments: Mapping[str, Any] | None = None, raw: bool = False) -> None:
-        """With `raw`, special tokens in a plain prompt are special."""
-        self.folder, self.raw = folder, raw
-        self.continues = True  # a chat's last message, if that is the assistant's
+    def __init__(self, folder: Path, config: Config) -> None:
+        self.folder, self.config = folder, config
         source = read_text(folder / "tokenizer.json")
         try:
             self.backend = load_backend(source)
@@ -46,7 +45,7 @@ class Tokenizer:
 
         settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
         named = {k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
-        self.arguments = {k: v for k, v in named.items() if isinstance(v, str)} | dict(template_arguments or {})
+        self.arguments = {k: v for k, v in named.items() if isinstance(v, str)} | config.template_arguments
         file = folder / "chat_template.jinja"
         template = read_text(file) if file.exists() else settings.get("chat_template")
         if isinstance(template, list):
@@ -68,7 +67,7 @@ class Tokenizer:
         return self.encode_pieces(self.pieces(prompt), opens=True)
 
     def is_raw(self, prompt: str) -> bool:
-        return self.raw and self.special_pattern.search(prompt) is not None
+        return self.config.raw_prompts and self.special_pattern.search(prompt) is not None
 
     def continuation(self, text: str) -> list[int]:
         """Ids of text that follows a prompt."""
@@ -108,7 +107,7 @@ class Tokenizer:
         if isinstance(prompt, str):
             return self.split(prompt) if self.is_raw(prompt) else [prompt]
         chat = [{"content": ""} | self.disarm(message) for message in prompt]
-        if self.continues and chat and chat[-1]["role"] == "assistant":
+        if self.config.continue_chats and chat and chat[-1]["role"] == "assistant":
             chat[-1]["content"] += OPEN_END
             return self.split(self.render(chat, False).rpartition(OPEN_END)[0])
         return self.split(self.render(chat, True))

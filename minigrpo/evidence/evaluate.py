@@ -23,7 +23,7 @@ from ..task.scoring import means, top_answer_share
 from .audit import best_constant
 from .comparison import both_correct, change, describe
 from .general import general_task
-from .overlap import fingerprint, training_prompts
+from .record import Record, fingerprint
 from .retry import RETRIES, checked_answers, vote
 from .stats import interval
 from .tables import RETRY
@@ -44,16 +44,16 @@ class Evaluation:
             config = replace(config, answer_opening="", stop_text="")
             self.general = replace(setup, config=config, task=task).with_splits(task.splits())
 
-    def run(self, folder: Path | None, trained: Path | None = None) -> dict[str, Any]:
-        """Figures for the base model, alone or beside the `trained` one. A `folder` gets them and the answers."""
+    def run(self, folder: Path | None, record: Record | None) -> dict[str, Any]:
+        """Figures for the base model, alone or beside that of a run. A `folder` gets them and the answers."""
         setup, self.folder = self.setup, folder
-        self.trained_on = training_prompts(trained.parent) if trained else set()
+        self.trained_on = set(record.prompts if record else ())
         models = {"before": setup.load_base()}
-        if trained and setup.config.warm_start:
-            models["warm"] = setup.load_trained(trained.parent / "warm" / "model", models["before"])
-        if trained:
-            moved = setup.config.steps or any(read_lines(trained.parent / "metrics.jsonl")) or "warm" not in models
-            models["after"] = setup.load_trained(trained, models["before"]) if moved else models["warm"]
+        if record and setup.config.warm_start:
+            models["warm"] = setup.load_trained(record.run / "warm" / "model", models["before"])
+        if record:
+            moved = setup.config.steps or any(read_lines(record.run / "metrics.jsonl")) or "warm" not in models
+            models["after"] = setup.load_trained(record.model, models["before"]) if moved else models["warm"]
         answers: list[dict[str, Any]] = []
         held_out = [name for name in setup.splits if name != "train"]
         results: dict[str, Any] = {"model": setup.config.model, "eval_data": setup.config.eval_data}
@@ -165,7 +165,7 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
     c, rollouts = setup.config, max(samples, 1)
     prompts = [setup.encode(example) for example in examples]
     longest = max(map(len, prompts))
-    sampler = setup.sampler(model, c.temperature if samples else 0.0, longest)
+    sampler = setup.sampler(model, c.temperature if samples else 0.0, longest_prompt=longest)
     size = replace(setup.footprint(), longest_prompt=longest).evaluation_batch(rollouts)
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
     groups: dict[tuple[int, ...], Completions] = {}

@@ -7,14 +7,12 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ..backend.files import read_lines
-from ..config import read_settings
 from ..errors import UserError, read_json
+from .record import WATCHING, read_record
 from .stats import difference_over_seeds
 from .tables import number, sections
 
-# These say where and how a run was watched, and not what it did.
-IGNORED = {"seed", "out", "device", "token_budget", "compile", "save_every", "trackers", "validation", "revision"}
-IGNORED |= {"eval_examples", "eval_every", "eval_data", "samples", "general", "retry"}
+IGNORED = WATCHING | {"seed", "revision", "eval_data"}
 FIRST_NAMED = ("task", "model", "algorithm", "lora_rank", "warm_start")  # other settings follow from these
 NAME_WIDTH = 36
 ADVICE = (
@@ -70,17 +68,17 @@ class Pool:
 def read_run(folder: Path) -> Run:
     if not (folder / "eval.json").is_file():
         raise UserError(f"{folder} has no eval.json; evaluate it alone first")
-    results, record = read_json(folder / "eval.json"), folder / "config.yaml"
-    given = read_settings(record) if record.exists() else {"model": results["model"]}
-    given |= {f"reward.{key}": value for key, value in given.pop("reward", {}).items()}
-    if record.exists():  # it may have been stopped
-        given["steps"] = sum(1 for _ in read_lines(folder / "metrics.jsonl"))
-    if (path := folder / "checkpoint" / "inputs.json").exists():  # these are known by their content, wherever they are
-        inputs, held_out = read_json(path), Path(given.get("eval_data", "?")).name
-        files = {name: content for name, content in inputs["sha256"].items() if os.path.isabs(name)}
+    results = read_json(folder / "eval.json")
+    given = {"model": results["model"]}  # all that is known of a model that was only evaluated
+    if (folder / "config.yaml").exists():
+        record = read_record(folder)
+        given = record.settings | {f"reward.{key}": value for key, value in record.settings["reward"].items()}
+        given |= {"reward": None, "own": record.functions}
+        given["steps"] = sum(1 for _ in read_lines(folder / "metrics.jsonl"))  # it may have been stopped
+        held_out = Path(given.get("eval_data") or "?").name  # inputs are known by their content, wherever they are
+        files = {name: content for name, content in record.sha256.items() if os.path.isabs(name)}
         given["inputs"] = sorted(content[:6] for name, content in files.items() if Path(name).name != held_out)[:8]
-        given |= {key: Path(given[key]).name for key in ("data", "db", "model") if os.path.isabs(given.get(key, ""))}
-        given["own"] = inputs.get("functions")
+        given |= {key: Path(given[key]).name for key in ("data", "db", "model") if os.path.isabs(given.get(key) or "")}
     settings = {key: spelt(value) for key, value in given.items() if key not in IGNORED and value not in (None, [], {})}
     return Run(folder, given.get("seed"), settings, sections(results), list(read_lines(folder / "answers.jsonl")))
 

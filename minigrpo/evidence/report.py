@@ -38,7 +38,7 @@ def write_report(folders: list[Path], path: Path) -> Path:
         title, figures = folder.resolve().name, folder / "eval.json"
         histories = {title: mean_history(folders)}
         parts = [
-            {"name": name, "headlines": [(headline(name, part), part.get("change", {}))], "table": table({title: part})}
+            {"name": name, "headlines": [(headline(name, part), part.get("change", {}))], "table": table(part)}
             | {"constant": part.get("constant_answer")}
             for name, part in (sections(read_json(figures)) if figures.exists() else {}).items()
         ]

@@ -49,24 +49,18 @@ def verdict(change: dict[str, Any]) -> str:
     return f"{word}. {change['difference']:{form}} [{low:{form}}, {high:{form}}]; {counts}"
 
 
-def table(runs: dict[str, dict[str, Any]]) -> list[list[str]]:
-    """One split of one or more runs, by run name, as a header and a row for each measure."""
+def table(split: dict[str, Any]) -> list[list[str]]:
+    """One split, as a header and a row for each measure."""
     columns: dict[str, dict[str, str]] = {}
-    for run, split in runs.items():
-        for side in (*SIDES, "constant"):
-            if not split.get(side):
-                continue
-            title = {"constant": "best constant", "before": "before" if "after" in split else "model"}.get(side, side)
-            cells = columns[f"{run} {title}" if len(runs) > 1 else title] = {}
-            for name, value in split[side].items():
-                bounds = split["intervals"].get(side, {}).get(name)
-                cells[name] = number(name, value) + (
-                    f" [{', '.join(number(name, b) for b in bounds)}]" if bounds else ""
-                )
-            for name, value in split.get("both_correct", {}).get(side, {}).items():
-                cells[f"{name} where both are right"] = number(name, value)
-            if side == "after" and "kl" in split:
-                cells["KL from the base model"] = number("kl", split["kl"])
+    for side in filter(split.get, (*SIDES, "constant")):
+        title = {"constant": "best constant", "before": "before" if "after" in split else "model"}.get(side, side)
+        cells = columns[title] = {name: number(name, value) for name, value in split[side].items()}
+        for name, (low, high) in split["intervals"].get(side, {}).items():
+            cells[name] += f" [{number(name, low)}, {number(name, high)}]"
+        for name, value in split.get("both_correct", {}).get(side, {}).items():
+            cells[f"{name} where both are right"] = number(name, value)
+        if side == "after" and "kl" in split:
+            cells["KL from the base model"] = number("kl", split["kl"])
     names = dict.fromkeys(name for cells in columns.values() for name in cells)
     return [["", *columns], *([name, *(cells.get(name, "-") for cells in columns.values())] for name in names)]
 
@@ -76,16 +70,6 @@ def aligned(rows: list[list[str]]) -> str:
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def by_section(runs: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """{run: results} -> {section: {run: its part}}."""
-    names = dict.fromkeys(name for results in runs.values() for name in sections(results))
-    return {name: {run: sections(r)[name] for run, r in runs.items() if name in sections(r)} for name in names}
-
-
-def headlines(name: str, parts: dict[str, Any]) -> list[str]:
-    return [headline(f"{name} ({run})" if len(parts) > 1 else name, part) for run, part in parts.items()]
-
-
-def as_text(runs: dict[str, dict[str, Any]]) -> str:
-    blocks = ("\n".join([*headlines(name, parts), aligned(table(parts))]) for name, parts in by_section(runs).items())
+def as_text(results: dict[str, Any]) -> str:
+    blocks = (f"{headline(name, split)}\n{aligned(table(split))}" for name, split in sections(results).items())
     return printable("\n\n".join(blocks))

@@ -1,13 +1,18 @@
-"""Signs in the settings or the metrics that a run is going wrong, each with what to try."""
+"""What a run says at its start, and the signs in its metrics that it is going wrong, each with what to try."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from ..backend.setup import Setup
 from ..config import Config
+from ..errors import RewardError, unknown
+from ..evidence.audit import audit
 from ..evidence.stats import detectable_gain, normal_interval
 from ..grpo import ALGORITHMS
 
+QUICK_AUDIT_ROWS, QUICK_AUDIT_SECONDS = 32, 10
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
 COLLAPSE, COLLAPSE_STEPS = 0.45, 15  # this share of the first entropy, so soon; a healthy run gets there later
 
@@ -24,12 +29,41 @@ THRESHOLDS = {
         "one answer is taking over. See whether a constant pays (eval.py --audit), and that the labels are balanced",
     ),
     "cut_off_share": (0.5, "most completions are cut off. Raise --max-new-tokens, or ask for a shorter answer"),
-    "kl": (1.0, "the KL from the reference is running away. Lower --learning-rate or raise --beta"),
+    "kl": (
+        1.0,
+        "the KL from the reference is running away. Start anew with a lower --learning-rate or a higher --beta",
+    ),
 }
 NOT_GENERALISING = (
     "the training reward is rising but held-out accuracy is not. Read samples.jsonl for a cheat, run eval.py --audit,"
     " or add more varied rows"
 )
+
+
+def briefing(setup: Setup, run: Path) -> Iterator[str]:
+    """What is about to happen, and what already looks wrong."""
+    c, examples = setup.config, setup.splits["train"]
+    trained = f"adapters of rank {c.lora_rank}" if c.lora_rank else "all weights"
+    shape = f"{c.steps} steps of {c.prompts_per_step} prompts x {c.rollouts_per_prompt} rollouts"
+    yield f"on {c.device} in {c.precision}: {c.algorithm} on {trained} at a rate of {c.learning_rate:g}, {shape}"
+    for name, rows in setup.splits.items():
+        causes = "".join(f", {count} left out because {cause}" for cause, count in setup.causes(name).items())
+        yield f"{name}: {len(rows)} rows{causes}"
+    if long := next((e for rows in setup.left_out.values() for e in rows if "too long" in e.left_out), None):
+        yield f"{long.source}: {long.left_out}."
+    if c.eval_examples:
+        yield power(min(c.eval_examples, len(setup.splits.get("test", []))))
+    yield f"writing to {run}"
+    for message in clip_alerts(c):
+        yield f"warning: {message}."
+    if setup.task.probes(examples[0]).right is not None:
+        try:
+            if (result := audit(setup.task, examples, QUICK_AUDIT_ROWS, QUICK_AUDIT_SECONDS)).failures:
+                yield f"warning: the audit {result.verdict()}"
+        except TimeoutError:
+            yield f"the audit would take over {QUICK_AUDIT_SECONDS} s, so it is left out; eval.py --audit runs it"
+        except RewardError as error:
+            yield f"warning: in the audit, {error}"
 
 
 def power(rows: int) -> str:
@@ -67,8 +101,10 @@ def collapsing(early: Sequence[dict[str, Any]]) -> bool:
     return fell and fmean(line["flat_share"] for line in early[-4:]) > 0.25
 
 
-def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) -> Iterator[str]:
+def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool, shown: Sequence[str]) -> Iterator[str]:
     """The warnings that hold at the latest of these lines of metrics.jsonl."""
+    for name in set(shown) - set(history[0]) if len(history) == 1 else ():
+        yield f"not shown until it is measured: {unknown('validation metric', name, history[0])}"
     if len(history) < WINDOW:
         return
     for name, (threshold, message) in THRESHOLDS.items():
@@ -79,7 +115,7 @@ def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool = False) ->
     if collapsing(history[:COLLAPSE_STEPS]):
         yield (
             "entropy is collapsing: it has fallen by more than half in the first steps, and groups are going flat."
-            " Start again with a lower --learning-rate, unless the task is already solved"
+            " Start anew with a lower --learning-rate, unless the task is already solved"
         )
     held_out = [line["eval_accuracy"] for line in history if "eval_accuracy" in line]
     if len(held_out) >= 3 and max(held_out[-2:]) <= held_out[0]:

@@ -1,47 +1,18 @@
-"""model/README.md: what whoever gets the model needs to know."""
+"""model/README.md: what whoever gets the model needs to know. card.md is its template."""
 
 import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
 
+import jinja2
+
 from ..backend.files import write_atomically
 from ..backend.huggingface import REVISIONS
 from ..backend.setup import Setup
-from ..errors import UserError, read_json
+from ..errors import UserError, read_json, read_text
 from ..evidence.tables import headline, sections
 from ..task import Task
-from ..task.loader import with_system
-
-CARD = """---
-base_model: {model}
-license: {licence}
-tags: [minigrpo, grpo]
----
-
-# {name}, trained on {task}
-
-The base model is `{model}`{revision}, and its licence ({licence}) holds for this one too.
-minigrpo trained it with {recipe}.
-
-## Held-out figures
-
-{figures}
-
-## How to ask
-
-RUN_DIR is the folder above this one.{database}
-
-```sh
-python eval.py RUN_DIR --ask "YOUR QUESTION"
-```
-
-From another program, give the model a prompt in exactly this form, and decode greedily{stop}.{precision}
-
-{fence}
-{prompt}
-{fence}
-"""
 
 
 def signed(text: str) -> str:
@@ -58,24 +29,19 @@ def write_card(setup: Setup, run: Path) -> None:
     example = setup.splits["train"][0]
     if type(setup.task).asked is not Task.asked:  # another task may not expect a made-up row
         with suppress(UserError):  # it needs more than a question, such as which database
-            example = with_system([setup.task.asked("YOUR QUESTION")], c)[0]
+            example = setup.asked("YOUR QUESTION")
     prompt = setup.tokenizer.decode(setup.encode(example))
-    stages = [f"{c.warm_start} supervised steps"] * bool(c.warm_start) + [f"{c.algorithm}, set to {c.steps} steps"]
-    text = CARD.format(
+    text = jinja2.Template(read_text(Path(__file__).with_suffix(".md")), trim_blocks=True).render(
+        c=c,
         model=Path(c.model).name if Path(c.model).is_absolute() else c.model,
-        name=Path(c.model).name,
-        revision=f" at revision {c.revision}" * bool(c.revision),
         licence=licence(setup),
         task=Path(c.task).stem if c.task else ", ".join(Path(f).name for f in c.reward.get("functions", ["a task"])),
-        recipe=", then ".join(stages),
-        figures="\n".join(f"- {headline(*section)}" for section in results.items()) or "It has not been evaluated.",
-        database=" `--db FILE` names the database to ask about." * ("db_id" in setup.task.other_columns),
-        stop=f" until it writes `` {c.stop_text!r} ``" * bool(c.stop_text),
-        precision=" Keep it in fp32: rounding loses part of what the adapters learnt." * bool(c.lora_rank),
+        figures=[headline(name, split) for name, split in results.items()],
+        has_database="db_id" in setup.task.other_columns,
         fence="`" * max(3, 1 + max(map(len, re.findall("`+", prompt)), default=0)),
         prompt=prompt,
     )
-    write_atomically(path, signed(text))
+    write_atomically(path, signed(text + "\n"))
 
 
 def licence(setup: Setup) -> str:

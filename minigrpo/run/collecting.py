@@ -1,6 +1,5 @@
 """Calls whatever collects a step's groups, and checks them, so that a fault is named and never trained on."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -17,22 +16,19 @@ def resampled_groups(collect: Collect | None, setup: Setup, trainer: Trainer, st
     """DAPO's dynamic sampling: while some groups are flat, draw another round, whose teaching groups replace them."""
     config, groups = trainer.config, checked_groups(collect, setup, trainer, step)
     for turn in range(1, config.resample + 1):
-        flat = [g for g, group in enumerate(groups) if is_flat(group)]
+        flat = [g for g, group in enumerate(groups) if group.flat]
         if not any(processes.gather([len(flat)])):
             break
-        again = copy.copy(trainer)
-        again.config = replace(config, seed=config.seed + turn * 2**40)  # other prompts and draws, and no other run's
-        fresh = [group for group in checked_groups(collect, setup, again, step) if not is_flat(group)]
+        seed = config.seed + turn * 2**40  # other prompts and draws, and no other run's
+        again = replace(trainer, config=replace(config, seed=seed))
+        fresh = [group for group in checked_groups(collect, setup, again, step) if not group.flat]
         for g, group in zip(flat, fresh, strict=False):
             groups[g] = replace(group, replaces=groups[g])
-    scores = processes.gather([score for group in groups for score in group.scores])
+    groups = processes.gather(groups)  # every process needs all of them, for the weights of the loss
+    scores = [score for group in groups for score in group.scores]
     if all(score.reward is None for score in scores):
         raise RewardError(f"no completion of step {step} could be scored: {scores[0].reason or 'each reward is None'}")
     return groups
-
-
-def is_flat(group: Group) -> bool:
-    return len({score.reward for score in group.scores} - {None}) < 2
 
 
 def checked_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:

@@ -8,31 +8,24 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..config import Config
 from ..errors import UserError, printable, say
 from ..evidence.audit import audit
 from ..evidence.pooling import comparisons, legend, pooled
 from ..evidence.report import write_report
 from ..evidence.tables import aligned, as_text
-from ..task import Answer, Score, Task, load_task
-from ..task.loader import own_defaults, showing, with_system
+from ..task import Answer, Score
+from ..task.loader import with_system
 from ..task.scoring import checked_scores
+from .folder import locked
+from .settings import Choices, configured
 
 AUDIT_ROWS = 200
 SHOWN_ROWS, SHOWN_WIDTH = 20, 60  # of a result's table, and of one of its cells
 
 
-def without_model(config: Config) -> Task:
-    """The task, seeing the length limit that it would train with."""
-    task = load_task(config)
-    if getattr(task, "config", None) is config:
-        task.config = config.filled(own_defaults(task))
-    return task
-
-
-def rescore(config: Config) -> int:
-    task = without_model(config)
-    if not config.data:
+def rescore(choices: Choices) -> int:
+    task = configured([{"answer_opening": ""}, *choices.layers()])  # nobody began these completions for their writer
+    if not (config := task.config).data:
         raise UserError("--rescore needs --data, with a `completion` in each row")
     rows = task.read(config.data)
     for row in rows:
@@ -50,54 +43,48 @@ def rescore(config: Config) -> int:
     return 0
 
 
-def audit_reward(config: Config) -> int:
-    task = without_model(replace(config, holdout=0))
+def audit_reward(choices: Choices) -> int:
+    task = configured([*choices.layers(), {"holdout": 0}])
     splits = task.splits()
     examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
     if not examples:
         raise UserError("no row is left to audit")
-    print(printable(result := audit(task, with_system(examples, config), AUDIT_ROWS)))
+    print(printable(result := audit(task, with_system(examples, task.config), AUDIT_ROWS)))
     return 1 if result.failures else 0
 
 
-def evaluate(config: Config, run: Path | None, out: Path | None, rows: int | None) -> int:
-    if run and not (run / "model").is_dir():
-        raise UserError(f"{run} has no model/ yet; finish it with --resume {run}")
-    if rows == 0:
+def evaluate(choices: Choices) -> int:
+    """Only a flag's `out` and `eval_examples` count here: those of a file are meant for training."""
+    flags, record = vars(choices.config), choices.record
+    run = record.model.parent if record else None
+    folder = Path(flags["out"]) if "out" in flags else run
+    if flags.get("eval_examples") == 0:
         raise UserError("--eval-examples 0 leaves nothing to evaluate; without the flag, every row is used")
-    if out and out != run and (out / "config.yaml").exists():
-        raise UserError(f"--out {out} is the folder of another run")
+    if folder and folder != run and (folder / "config.yaml").exists():
+        raise UserError(f"--out {folder} is the folder of another run")
+    if "data" in flags and "eval_data" not in flags:
+        choices = replace(choices, config=replace(choices.config, data="", eval_data=flags["data"]))
     from ..evidence.evaluate import Evaluation
-    from .checkpoint import check_base, check_holdout
-    from .folder import locked
-    from .prepare import on_this_machine, planned, prepare, ranked, task_and_splits
+    from .prepare import prepare
+    from .resuming import check_base, check_holdout
 
-    config = on_this_machine(config, run) if run else config
-    task, splits = task_and_splits(config)
-    splits = {name: examples for name, examples in splits.items() if name != "train"}
-    if not any(splits.values()):
-        raise UserError("there are no held-out rows; give --data")
-    setup = prepare(ranked(config, task), task, splits)
-    if not any(setup.splits.values()):
-        first = next(example for examples in setup.left_out.values() for example in examples)
-        raise UserError(f"no row is left to evaluate ({first.source}: {first.left_out})")
-    if run:
-        check_holdout(run, config)
-        check_base(run, setup.base)
-    planned(setup, may_lower=True, training=False)
-    if folder := out or run:
+    setup = prepare(choices, "evaluate")
+    if record:
+        check_holdout(record, setup.config)
+        check_base(record, setup.base)
+    if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder) if folder else nullcontext(), showing(task, setup.config):
-        print(as_text({config.model: Evaluation(setup, rows).run(folder, run and run / "model")}))
+    with locked(folder) if folder else nullcontext():
+        print(as_text(Evaluation(setup, flags.get("eval_examples")).run(folder, record)))
         if folder:
             say(f"report: {write_report([folder], folder / 'report.html')}")
     return 0
 
 
-def ask(config: Config, run: Path | None, questions: Iterable[str], as_json: bool) -> int:
+def ask(choices: Choices, questions: Iterable[str], as_json: bool) -> int:
     from .asking import Assistant
 
-    assistant, status = Assistant(config, run), 0
+    assistant, status = Assistant(choices), 0
     for question in questions:
         answer = assistant.ask(question)
         status |= not answer.ok

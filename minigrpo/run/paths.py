@@ -2,51 +2,50 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..backend.files import digest
-from ..config import Config
-from ..errors import read_json, say
-
-PATH_SETTINGS = ("task", "model", "data", "eval_data", "db", "general")
-
-
-def changed(value: Any, change: Callable[[str], str]) -> Any:
-    """A setting's value, with `change` applied to each text that may be a path, alone or as FILE.py:NAME."""
-    if isinstance(value, list):
-        return [changed(item, change) for item in value]
-    if not isinstance(value, str):
-        return value
-    file, colon, name = value.partition(".py:")
-    return f"{change(f'{file}.py')}:{name}" if colon else change(value)
+from ..config import Settings
+from ..errors import say
+from ..evidence.record import Record
 
 
-def with_paths(config: Config, change: Callable[[str], str]) -> Config:
-    settings = {key: changed(getattr(config, key), change) for key in PATH_SETTINGS}
-    # A bare word may be both a value and the name of a folder, so these count as files only if they have a dot.
-    settings["task"] = settings["task"] if "." in str(config.task) else config.task
-    reward = {key: changed(value, change) if "." in str(value) else value for key, value in config.reward.items()}
-    return replace(config, **settings, reward=reward)
+def with_paths(settings: Settings, change: Callable[[str], str]) -> Settings:
+    """The settings, with `change` applied to each text that may be a path, alone or as FILE.py:NAME."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(changed, value))
+        if not isinstance(value, str):
+            return value
+        file, colon, name = value.partition(".py:")
+        return f"{change(f'{file}.py')}:{name}" if colon else change(value)
+
+    def if_dotted(value: Any) -> Any:
+        """A bare word may be both a value and the name of a folder."""
+        return changed(value) if "." in str(value) else value
+
+    paths = {key: changed(settings[key]) for key in settings.keys() & {"model", "data", "eval_data", "db", "general"}}
+    reward = {key: if_dotted(value) for key, value in settings.get("reward", {}).items()}
+    return settings | paths | {"task": if_dotted(settings.get("task")), "reward": reward}
 
 
-def absolute(value: Any) -> Any:
+def absolute(path: str) -> str:
     """Text that names a file, made to name it from any folder."""
-    return changed(value, lambda path: os.path.abspath(path) if os.path.exists(path) else path)
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
-def relocated(config: Config, run: Path) -> Config:
-    """A run's recorded settings, with each file where it is now."""
-    here, inputs = run.resolve(), run / "checkpoint" / "inputs.json"
-    record = read_json(inputs) if inputs.exists() else {}
-    origin = record.get("folder", str(here))
+def relocated(record: Record) -> Settings:
+    """A run's settings, with each file where it is now."""
+    here = record.run.resolve()
+    origin = record.folder or str(here)
 
     def moved_along(path: str) -> str:
         return os.path.normpath(here / os.path.relpath(path, origin))
 
     # Where a file beside the run has other content than the run began with, the run was put into another project.
-    beside = {Path(moved_along(name)): content for name, content in record.get("sha256", {}).items()}
+    beside = {Path(moved_along(name)): content for name, content in record.sha256.items()}
     own_project = origin == str(here) or all(digest(f) == content for f, content in beside.items() if f.is_file())
 
     def found(path: str) -> str:
@@ -59,4 +58,4 @@ def relocated(config: Config, run: Path) -> Config:
             say(f"using {place} for {path}")
         return place
 
-    return with_paths(config, found)
+    return with_paths(record.settings, found)

@@ -1,146 +1,177 @@
-"""Takes a trainer's steps, and saves them: on the way, at the end, and whatever else ends the run."""
+"""The one loop of both stages, the warm start and GRPO: take a step, log it, and save, whatever ends the run."""
 
 import time
 import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
+
+from tqdm import tqdm
 
 from ..backend import processes
 from ..backend.adapters import save_adapters, save_merged
 from ..backend.allocator import own_heap
+from ..backend.files import read_lines
 from ..backend.huggingface import save_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
-from ..errors import RewardError, UserError, is_out_of_memory, say
-from ..evidence.evaluate import Evaluation, set_aside
-from ..trainer import Step, Trainer
-from . import checkpoint
+from ..errors import Diverged, RewardError, UserError, is_out_of_memory, say
+from ..evidence.evaluate import set_aside
+from ..evidence.record import Record
+from . import checkpoint, log
 from .card import write_card
-from .log import Log
-from .stopping import Abandoned, Stop, how_to_resume, stop_requests
+from .log import Entry, Line
+from .stopping import Abandoned, Stop, how_to_restart, how_to_resume, stop_requests
 
 SAVE_SECONDS = 600
 
 
-@dataclass
-class Progress:
-    """How far a run has got, and how much of that is on the disk."""
+@dataclass(frozen=True)
+class Stage:
+    unit: str  # what a message calls one of its steps
+    folder: Path  # of its logs, its checkpoint and its model
+    length: int
+    steps: Callable[[int], Iterator[Entry]]  # takes them, from this one on
+    rate_setting: str
+    shown: Sequence[str]  # the metrics beside its progress bar
+    trackers: Sequence[str] = ()
+    glance: Callable[[int], Line] = lambda step: {}  # held-out measures to add to this step's metrics
+    alerts: Callable[[list[Line]], Iterable[str]] = lambda history: ()
 
-    folder: Path
-    optimizer: Optimizer
-    done: int
-    saved: int
-    updates: int  # the optimiser's count when step `done` ended
-    saved_at: float = field(default_factory=time.monotonic)
-    warned: bool = False
+
+class Loop:
+    """Takes the steps that a stage has left. Only the leading process writes."""
+
+    def __init__(self, stage: Stage, setup: Setup, optimizer: Optimizer, record: Record) -> None:
+        self.stage, self.setup, self.optimizer, self.record = stage, setup, optimizer, record
+        self.done = self.saved = checkpoint.last_step(stage.folder)
+        if self.done:
+            checkpoint.restore(stage.folder, optimizer, record.stand_ins)
+        self.updates = optimizer.updates  # when step `done` ended
+        self.saved_at = time.monotonic()
+        self.warned: set[str] = set()
+
+    def run(self, command: Sequence[str]) -> bool:
+        """False if a signal ended the run early. `command` is what the user is told to go on with."""
+        failure: BaseException | None = None
+        with stop_requests() as stop:
+            try:
+                with ExitStack() as stack:
+                    self.take_steps(stop, self.open_logs(stack) if processes.leads() else None)
+            except BaseException as error:
+                failure = error
+                traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
+            if processes.leads() and self.is_whole() and (self.done or not self.stage.length):
+                self.save_and_export()
+            stopped = stop.is_set()
+            # Nobody leaves before the leader has saved: torchrun would end it. Any other failure may be one process's.
+            if failure is None or isinstance(failure, UserError):
+                with suppress(RuntimeError):  # the others have abandoned a step, and left
+                    stopped = any(processes.gather([stopped]))
+        others_left = stopped and processes.count() > 1 and isinstance(failure, RuntimeError)
+        if failure and not (isinstance(failure, Abandoned) or others_left):
+            self.fail(failure, command)
+        is_last_stage = self.stage.folder == self.record.run
+        finished = not failure and self.done == self.stage.length and (is_last_stage or not stopped)
+        if processes.leads() and not finished:
+            again = how_to_resume(command, self.record.run)
+            say(f"stopped and saved after {self.stage.unit} {self.saved}. To continue: {again}")
+        return finished
+
+    def take_steps(self, stop: Stop, write: Callable[[Entry], None] | None) -> None:
+        steps = self.stage.steps(self.done + 1)
+        failure: BaseException | None = None
+        for step in range(self.done + 1, self.stage.length + 1):
+            started = time.monotonic()
+            with stop.abandonable(self.is_whole):
+                entry = next(steps)
+            try:
+                with stop.abandonable(lambda: True):
+                    entry.metrics.update(self.stage.glance(step) if write else {})
+            except (Exception, Abandoned) as error:  # the step itself is whole, and the others wait for the leader
+                failure = error
+            self.done, self.updates = step, self.optimizer.updates
+            if write:
+                write(entry)
+                self.save_if_due(time.monotonic() - started)
+            if any(processes.gather([stop.is_set() or failure is not None])):
+                break
+        if failure:
+            raise failure
+
+    def open_logs(self, stack: ExitStack) -> Callable[[Entry], None]:
+        """A function that logs and shows a step. `stack` closes the bar and the trackers."""
+        stage, folder = self.stage, self.stage.folder
+        folder.mkdir(exist_ok=True)
+        log.rewind(folder, self.done)
+        history = list(read_lines(folder / log.METRICS))
+        trackers = [log.open_tracker(name, folder, self.setup.config, self.done, stack) for name in stage.trackers]
+        bar = stack.enter_context(tqdm(total=stage.length, initial=self.done, unit="step", smoothing=0.1))
+
+        def write(entry: Entry) -> None:
+            log.append(folder, entry)
+            history.append(line := entry.metrics)
+            for track in trackers:
+                track(line)
+            bar.set_postfix({name: line[name] for name in stage.shown if name in line}, refresh=False)
+            bar.update()
+            for message in stage.alerts(history):
+                self.warn(message)
+
+        return write
+
+    def warn(self, message: str, detail: str = "") -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            say(f"warning: {message}{detail}.")
 
     def is_whole(self) -> bool:
         """Whether the weights are those of step `done`, and not part way to the next."""
         return self.optimizer.updates == self.updates
 
     def save(self) -> None:
-        set_aside(self.folder)  # its figures are for earlier weights
-        checkpoint.save(self.folder, self.optimizer, self.done)
+        set_aside(self.stage.folder)  # its figures are for earlier weights
+        log.secure(self.stage.folder)
+        checkpoint.save(self.stage.folder, self.optimizer, self.done)
         self.saved, self.saved_at = self.done, time.monotonic()
 
     def save_if_due(self, step_seconds: float) -> None:
-        """Save if one more step would leave too long a gap, and the disk would still have room for the last save."""
-        if time.monotonic() + step_seconds < self.saved_at + SAVE_SECONDS:
-            return
-        try:
-            checkpoint.check_space(self.folder, self.optimizer, self.optimizer.config, on_the_way=True)
+        """Unasked, save if one more step would leave too long a gap, and there would still be room for the last."""
+        every = self.setup.config.save_every
+        if every and self.done % every == 0:
             self.save()
-        except UserError as error:
-            if not self.warned:
-                say(f"warning: the run goes on, but cannot be saved on the way: {error}.")
-            self.warned = True
-
-
-def run_steps(
-    trainer: Trainer, setup: Setup, folder: Path, done: int, evaluation: Evaluation | None, run: Path | None = None
-) -> bool:
-    """Take the steps after `done`, then save. False if a signal ended the run early. Only the leader writes."""
-    config, leader = setup.config, processes.rank() == 0
-    progress = Progress(folder, trainer.optimizer, done, done, trainer.optimizer.updates)
-    failure: BaseException | None = None
-    with stop_requests() as stop:
-        try:
-            with ExitStack() as stack:
-                take_steps(trainer, progress, Log(folder, setup, done, stack) if leader else None, evaluation, stop)
-        except BaseException as error:
-            failure = error
-            traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
-        if leader and progress.is_whole():
-            if progress.done > progress.saved or not (config.steps or (folder / "model").exists()):
-                progress.save()
-            if progress.done or not config.steps:
-                export(trainer.optimizer, setup, folder)
-        stopped = stop.is_set()
-        # Nobody leaves before the leader has saved: torchrun would end it. Any other failure may be one process's.
-        if failure is None or isinstance(failure, UserError):
-            with suppress(RuntimeError):  # the others have abandoned a step, and left
-                stopped = any(processes.gather([stopped]))
-    again, step = how_to_resume(setup.command, run or folder), f"{'warm-start ' * bool(run)}step {progress.saved}"
-    others_left = stopped and processes.count() > 1 and isinstance(failure, RuntimeError)
-    if failure and not (isinstance(failure, Abandoned) or others_left):
-        fail(failure, f"The run is saved after {step}." if progress.saved else "No step was saved.", again)
-    finished = not failure and progress.done == config.steps and not (run and stopped)  # GRPO follows a warm start
-    if leader and not finished:
-        say(f"stopped and saved after {step}. To continue: {again}")
-    return finished
-
-
-def take_steps(
-    trainer: Trainer, progress: Progress, log: Log | None, evaluation: Evaluation | None, stop: Stop
-) -> None:
-    config, failure = trainer.config, None
-    steps = trainer.steps(first=progress.done + 1)
-    while True:
-        started = time.monotonic()
-        with stop.abandonable(progress.is_whole):
-            step: Step | None = next(steps, None)
-        if step is None:
-            return
-        held_out = {}
-        if log and evaluation and config.eval_every and step.number % config.eval_every == 0:
+        elif time.monotonic() + step_seconds >= self.saved_at + SAVE_SECONDS:
             try:
-                with stop.abandonable(lambda: True):
-                    held_out = evaluation.glance(trainer.policy)
-            except (Exception, Abandoned) as error:  # the step itself is whole, and the others wait for the leader
-                failure = error
-        try:
-            if log:
-                log.record(step, held_out)
-        finally:
-            progress.done, progress.updates = step.number, progress.optimizer.updates
-        if log and config.save_every and step.number % config.save_every == 0:
-            progress.save()
-        elif log:
-            progress.save_if_due(time.monotonic() - started)
-        if any(processes.gather([stop.is_set() or failure is not None])):
-            break
-    if failure:
+                checkpoint.check_space(self.stage.folder, self.setup, on_the_way=True)
+                self.save()
+            except UserError as error:
+                self.warn("the run goes on, but cannot be saved on the way", f": {error}")
+
+    def save_and_export(self) -> None:
+        folder, weights, base, config = self.stage.folder, self.optimizer.weights, self.setup.base, self.setup.config
+        if self.done > self.saved or not (folder / checkpoint.STATE).exists():
+            self.save()
+        if config.lora_rank:
+            save_adapters(weights, base, folder / "adapter", config.model, config.revision)
+        with own_heap(self.optimizer.model.device):
+            (save_merged if config.lora_rank else save_model)(weights, base, folder / "model")
+        write_card(self.setup, folder)
+
+    def fail(self, failure: BaseException, command: Sequence[str]) -> NoReturn:
+        """Raise what ended the run, with what is saved and how to go on."""
+        stage, again = self.stage, how_to_resume(command, self.record.run)
+        saved = f"The run is saved after {stage.unit} {self.saved}." if self.saved else "No step was saved."
+        if isinstance(failure, Diverged):
+            rate = getattr(self.setup.config, stage.rate_setting) / 2
+            again = how_to_restart(command, self.record.run, stage.rate_setting, rate)
+            raise UserError(f"{failure} at {stage.unit} {self.done + 1}. {saved} Start anew: {again}") from failure
+        if isinstance(failure, RewardError):
+            raise RewardError(f"{failure}\n{saved} Fix the reward, then: {again}") from failure
+        if is_out_of_memory(failure):
+            raise UserError(f"out of memory. {saved} Lower --token-budget, and: {again}") from failure
+        if isinstance(failure, UserError):
+            raise UserError(f"{failure}. {saved} To continue: {again}") from failure
+        say(f"{saved} To continue: {again}")
         raise failure
-
-
-def fail(failure: BaseException, saved: str, again: str) -> NoReturn:
-    """Raise what ended the run, with what is saved and how to go on."""
-    if isinstance(failure, RewardError):
-        raise RewardError(f"{failure}\n{saved} Fix the reward, then: {again}") from failure
-    if is_out_of_memory(failure):
-        raise UserError(f"out of memory. {saved} Lower --token-budget, and: {again}") from failure
-    if isinstance(failure, UserError):
-        raise UserError(f"{failure}. {saved} To continue: {again}") from failure
-    say(f"{saved} To continue: {again}")
-    raise failure
-
-
-def export(optimizer: Optimizer, setup: Setup, folder: Path) -> None:
-    config = setup.config
-    if config.lora_rank:
-        save_adapters(optimizer.weights, setup.base, folder / "adapter", config.model, config.revision)
-    with own_heap(optimizer.model.device):
-        (save_merged if config.lora_rank else save_model)(optimizer.weights, setup.base, folder / "model")
-    write_card(setup, folder)

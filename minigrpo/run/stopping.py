@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..config import flag
+
 GRACE_SECONDS = 10  # for a step to end in. torchrun and job schedulers kill about 30 s after their signal.
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -111,6 +113,10 @@ def launcher() -> list[str]:
 def how_to_resume(command: Sequence[str], run: Path) -> str:
     if command:
         return shlex.join([*command, "--resume", str(run)])
-    return (
-        f"resume it from Python, with the same arguments and out={str(run)!r}, resume=True (as flags: --resume {run})"
-    )
+    return f"resume it from Python, with the same arguments, out={str(run)!r} and resume=True (--resume {run})"
+
+
+def how_to_restart(command: Sequence[str], run: Path, rate_setting: str, rate: float) -> str:
+    if command:
+        return shlex.join([*command, "--config", str(run / "config.yaml"), flag(rate_setting), f"{rate:g}"])
+    return f"train from Python, with another `out` and {rate_setting}={rate:g}"

@@ -1,56 +1,74 @@
-"""The warm start: supervised steps on the rows' right answers, taken by the same trainer as GRPO's."""
+"""The first stage, if there is one: supervised steps on the rows' right answers."""
 
-import copy
-from dataclasses import replace
-
-import torch
-from torch import Tensor
+import math
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 from ..backend import processes
+from ..backend.device import clock
+from ..backend.optimizer import Optimizer, Schedule
 from ..backend.setup import Setup
+from ..batch import Ids, log_probs, pack
 from ..errors import UserError
-from ..grpo import Algorithm, Tokens, mean_of_tokens
-from ..task import Example, Score
-from ..trainer import Group, Trainer
+from ..task import Example
+from ..task.order import examples_at
+from ..task.scoring import checked_scores
+from .log import Entry
+from .stepping import Stage
 
 
-def likelihood_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """-log policy. It has the gradient of GRPO's loss at an advantage of 1."""
-    return -tokens.policy, torch.zeros_like(tokens.mask)
+def warm_stage(setup: Setup, optimizer: Optimizer, examples: list[Example], run: Path) -> Stage:
+    steps = partial(warm_steps, setup, optimizer, examples)
+    return Stage("warm-start step", run / "warm", setup.config.warm_start, steps, "warm_learning_rate", ["loss"])
 
 
-SUPERVISED = Algorithm(advantages=torch.ones_like, policy_loss=likelihood_loss, weights=mean_of_tokens)
+def warm_steps(setup: Setup, optimizer: Optimizer, examples: list[Example], first: int) -> Iterator[Entry]:
+    """The loss is the mean of -log policy over the tokens of a step's right answers."""
+    c, policy = setup.config, optimizer.model
+    rate = Schedule(c.warm_learning_rate, min(c.warmup_steps, math.ceil(c.warm_start / 2)), c.warm_start)
+    for step in range(first, c.warm_start + 1):
+        started = clock()
+        chosen = examples_at(examples, step, c.warm_prompts_per_step, c.seed, c.prompts_per_topic)
+        pairs = [(example, right_answer(setup, example)) for example in chosen]
+        tokens = sum(len(answer) for _, answer in pairs)
+        answers = [answer for _, answer in processes.share(pairs)]
+        sequences = [setup.encode(example) + answer[:-1] for example, answer in processes.share(pairs)]
+        losses = []
+        for batch in pack(sequences, c.token_budget, policy.device):
+            loss = -log_probs(policy, batch, answers, temperature=1).sum() / tokens
+            loss.backward()
+            losses.append(loss.item())
+        grad_norm = optimizer.step(rate(step))
+
+        metrics = {"step": step, "loss": sum(processes.gather(losses)), "grad_norm": grad_norm}
+        samples = [
+            {"step": step, "source": e.source, "prompt": e.text, "completion": setup.decode(a)} for e, a in pairs
+        ]
+        yield Entry(metrics | {"learning_rate": rate(step), "seconds": clock() - started}, samples)
+
+
+def right_answer(setup: Setup, example: Example) -> Ids:
+    """The example's right answer, as the sampler would draw it after the opening. Empty if there is none."""
+    if not (text := setup.task.right_answer(example)):
+        return []
+    opening = setup.config.answer_opening
+    said = max(n for n in range(len(opening) + 1) if opening.lower().endswith(text[:n].lower()))
+    if said < len(opening):  # the answer does not begin with it, so the two together may be wrong
+        alone, together = checked_scores(setup.task, [example] * 2, [text, opening + text[said:]])
+        if alone.verdict == "correct" and together.verdict != "correct":
+            return []
+    ids = setup.tokenizer.continuation(text[said:])
+    return ids if setup.has_stop_text(ids) else ids + setup.tokenizer.closing(example.messages)
 
 
 def answered(setup: Setup) -> list[Example]:
     """The training examples that have a right answer, short enough for the model to give."""
-    answers = ((example, setup.right_answer(example)) for example in setup.splits["train"])
-    if examples := [example for example, answer in answers if 0 < len(answer) <= setup.config.max_new_tokens]:
+    c = setup.config
+    if examples := [e for e in setup.splits["train"] if 0 < len(right_answer(setup, e)) <= c.max_new_tokens]:
         return examples
+    opened = f" that can begin with {c.answer_opening!r} (--answer-opening)," if c.answer_opening else ""
     raise UserError(
         "--warm-start needs rows with a right answer (a reference query, every label, or a `completion` column),"
-        f" of at most {setup.config.max_new_tokens} tokens (--max-new-tokens), and no training row has one"
+        f"{opened} of at most {c.max_new_tokens} tokens (--max-new-tokens), and no training row has one"
     )
-
-
-def warm_trainer(trainer: Trainer, setup: Setup, examples: list[Example]) -> Trainer:
-    """A trainer of the same policy, whose "group" is one right answer."""
-
-    def right_answers(trainer: Trainer, step: int) -> list[Group]:
-        chosen = processes.share(trainer.examples_for(step))
-        return [Group(e, setup.encode(e), [setup.right_answer(e)], [Score(None)]) for e in chosen]
-
-    c, optimizer = trainer.config, copy.copy(trainer.optimizer)
-    c = replace(c, steps=c.warm_start, prompts_per_step=c.warm_prompts_per_step, learning_rate=c.warm_learning_rate)
-    optimizer.config = c = replace(c, schedule="linear", beta=0, temperature=1, updates_per_batch=1)
-    trainer = replace(trainer, config=c, optimizer=optimizer, reference=None)
-    return replace(trainer, algorithm=SUPERVISED, examples=examples, collect=right_answers)
-
-
-def hand_over(trainer: Trainer) -> None:
-    """Make the warm policy the reference, and forget the supervised gradients."""
-    if trainer.reference is not None:
-        trainer.reference.load_state_dict(trainer.optimizer.weights, strict=False)
-    for state in trainer.optimizer.adamw.state.values():
-        for moment in state.values():
-            moment.zero_()

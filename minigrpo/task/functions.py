@@ -9,7 +9,7 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from ..config import Config, build, check, setting
+from ..config import Config, read_options, setting
 from ..errors import UserError, unknown
 from .contract import Example, Score, Task
 from .data import Row
@@ -17,19 +17,15 @@ from .scoring import finite
 from .user_code import import_source
 
 ALWAYS = ("prompts", "completions", "completion_ids", "log_metric")
-RUNS_OWN = ("step", "reward", "accuracy")
 
 
 @dataclass
 class Options:
     """What `reward:` may set."""
 
-    functions: list[str] = setting([], "each as FILE.py:NAME or MODULE:NAME")
-    weights: list[float] = setting([], "one for each function (default: all 1)")
+    functions: list[str] = setting((), "each as FILE.py:NAME or MODULE:NAME")
+    weights: list[float] = setting((), "one for each function (default: all 1)")
     correct: str | None = setting(None, "the function whose value is above 0 for a right answer")
-
-    def __post_init__(self) -> None:
-        check(self, "reward.{key}")
 
 
 class RewardFunctions(Task):
@@ -38,7 +34,7 @@ class RewardFunctions(Task):
     def __init__(self, config: Config, *functions: Callable[..., Any]) -> None:
         """`functions` are used in place of those that `config.reward` names."""
         super().__init__(config)
-        options, module = build(Options, config.reward, "reward option"), cache(import_source)
+        options, module = read_options(Options, config), cache(import_source)
         named = [(getattr(function, "__name__", type(function).__name__), function) for function in functions]
         for spec in [] if functions else options.functions:
             path, _, name = spec.rpartition(":")
@@ -80,8 +76,8 @@ class RewardFunctions(Task):
             **{column: [example.row.get(column) for example in examples] for column in self.columns},
         }
         columns = [call(name, function, arguments) for name, function in self.functions.items()]
-        # A name that the run logs itself, such as `reward`, must not replace the run's own figure.
-        means = {f"logged/{name}" if name in RUNS_OWN else name: fmean(values) for name, values in logged.items()}
+        # A mean over the batch is no row's accuracy, so it must not pass for that.
+        means = {"logged/" * (name == "accuracy") + name: fmean(values) for name, values in logged.items()}
         scores = []
         for values in zip(*columns, strict=True):
             terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]

@@ -1,12 +1,9 @@
-"""Finds the task that a config names, and shows it the settings that it will run with."""
+"""Finds the class of the task that a config names."""
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..config import Config
 from ..errors import UserError, unknown
@@ -14,42 +11,11 @@ from .contract import Example, Task
 from .functions import RewardFunctions
 from .user_code import import_file
 
-TASK_SETTINGS = ("reward", "data", "eval_data", "db", "holdout", "seed", "columns")
-
-
-def own_defaults(task: Task | type[Task]) -> dict[str, Any]:
-    """Those that depend on no device, and so are known without torch."""
-    return {"max_new_tokens": task.max_new_tokens}
-
 
 def task_file(name: str) -> Path | None:
     """The user's file that `--task name` means: a path, or rewards/NAME.py in the current folder."""
     dropped_in = Path("rewards", f"{name}.py")
     return Path(name) if name.endswith(".py") else dropped_in if dropped_in.is_file() else None
-
-
-def load_task(config: Config, defaults: Callable[[type[Task]], dict[str, Any]] = own_defaults) -> Task:
-    """The task that the config names. While it is being built, it sees the `defaults` of its class filled in."""
-    kind = task_class(config)
-    known = {key: value for key, value in defaults(kind).items() if isinstance(value, int | float | str)}  # no property
-    task = kind(filled := config.filled(known))
-    if getattr(task, "config", None) is filled:
-        task.config = config  # the caller may still change it
-    return task
-
-
-@contextmanager
-def showing(task: Task, resolved: Config) -> Iterator[None]:
-    """Let the task see a resolved config as `task.config`. Its options and rows stay those that it was built with."""
-    own = getattr(task, "config", None)
-    if not isinstance(own, Config):
-        yield
-        return
-    task.config = replace(resolved, **{key: getattr(own, key) for key in TASK_SETTINGS})
-    try:
-        yield
-    finally:
-        task.config = own
 
 
 def with_system(examples: list[Example], config: Config) -> list[Example]:

@@ -53,8 +53,10 @@ def measures(scores: Sequence[Score]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {}
     if any(score.verdict for score in scores):
         values["accuracy"] = [float(score.verdict == "correct") for score in scores]
+    taken = {"reward", *values}  # a task's metric never replaces one of these
     for score in scores:
-        for name, value in {"reward": score.reward, **score.metrics}.items():
+        own = {f"logged/{name}" if name in taken else name: value for name, value in score.metrics.items()}
+        for name, value in {"reward": score.reward, **own}.items():
             if value is not None:
                 values.setdefault(name, []).append(value)
     return values

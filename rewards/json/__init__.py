@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from minigrpo.config import Config, build, check, setting
+from minigrpo.config import Config, read_options, setting
 from minigrpo.errors import read_text, say
 from minigrpo.task import Answer, Example, Probes, Score, Task, data
 from minigrpo.task.data import Row, read_rows
@@ -29,13 +29,10 @@ class Options:
 
     schema: str | None = setting(None, "a JSON Schema file, in place of the ticket protocol")
     policy: str | None = setting(None, "a text file that says how to label, in place of the built-in policy")
-    required_fields: list[str] = setting([], "the keys of an answer (default: category, priority, action)")
+    required_fields: list[str] = setting((), "the keys of an answer (default: category, priority, action)")
     reject_markdown_fence: bool = setting(True, "if false, one fence around the whole answer is ignored")
     filler_penalty: float = setting(0.0, "taken off for an empty string or a repeated item", least=0, most=0.25)
     parser: str = setting("json", "selects this task in an experiment file", choices=("json",))
-
-    def __post_init__(self) -> None:
-        check(self, "reward.{key}")
 
 
 class JsonTask(Task):
@@ -54,14 +51,14 @@ class JsonTask(Task):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.options = options = build(Options, config.reward, "reward option")
+        self.options = options = read_options(Options, config)
         self.faults: Callable[[dict[str, Any]], Faults]
-        self.read_labels: Callable[[Row], dict[str, Any]]
+        self.labels: Callable[[Row], dict[str, Any]]
         policy = read_text(Path(options.policy)).strip() if options.policy else ""
         if options.schema:
             self.schema, self.faults = read_schema(Path(options.schema), options.required_fields)
             keys = [key for key in flattened(self.schema, self.schema).get("properties", {}) if key != "prompt"]
-            self.read_labels = LabelReader(keys, validator_for(self.schema))
+            self.labels = LabelReader(keys, validator_for(self.schema))
             self.max_new_tokens = 160
             shape = f"that follows this JSON Schema:\n{json.dumps(self.schema, ensure_ascii=False)}"
             self.opening = (
@@ -71,7 +68,7 @@ class JsonTask(Task):
         else:
             fields = {key: TICKET_FIELDS.get(key, FREE_TEXT) for key in options.required_fields or TICKET_FIELDS}
             self.faults = partial(ticket_faults, fields=fields)
-            keys, self.read_labels = list(fields), partial(ticket_labels, fields=fields)
+            keys, self.labels = list(fields), partial(ticket_labels, fields=fields)
             self.schema = {
                 "properties": {k: {"enum": f.legal} if f.legal else {"type": "string"} for k, f in fields.items()}
             }
@@ -99,9 +96,6 @@ class JsonTask(Task):
         for row in rows:
             row.source = row.source.replace(str(HERE / "tickets"), "built-in tickets")
         return {split: [row for row in rows if row["split"] == split] for split in SPLITS}
-
-    def labels(self, row: Row) -> dict[str, Any]:
-        return self.read_labels(row)
 
     def examples(self, rows: list[Row]) -> list[Example]:
         examples = []
@@ -158,9 +152,6 @@ class JsonTask(Task):
         mistakes = "; ".join(f"{spell(p)} is {given.get(p)!a:.40}, expected {wanted.get(p)!a:.40}" for p in wrong[:3])
         reason = mistakes or ("valid and right" if labels else "valid; the row has no labels")
         return Score(1 + metrics.get("field_accuracy", 0), "wrong" if wrong else "correct", reason, metrics, standard)
-
-    def asked(self, question: str) -> Example:
-        return self.examples([data.make_row({self.text_columns[0]: question}, "the question")])[0]
 
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
         answers = []

@@ -12,8 +12,8 @@ from typing import Any
 
 from minigrpo.task.data import CsvRow, Row, make_row
 
-from .protocol import TICKET_FIELDS, Field, Place, parse_strict, spell
-from .schemas import alternatives, flattened, validator_for
+from .protocol import Field, Place, parse_strict, spell
+from .schemas import alternatives
 
 MISSING = object()
 
@@ -33,7 +33,7 @@ def aligned(answer: Any, label: Any) -> Any:
     return answer
 
 
-def ticket_labels(row: Row, fields: dict[str, Field] = TICKET_FIELDS) -> dict[str, Any]:
+def ticket_labels(row: Row, fields: dict[str, Field]) -> dict[str, Any]:
     labels: dict[str, Any] = {}
     for key, field in fields.items():
         if text := row.text(key, required=False):
@@ -42,11 +42,6 @@ def ticket_labels(row: Row, fields: dict[str, Field] = TICKET_FIELDS) -> dict[st
             if labels[key] is None:
                 raise row.error(f"{key} is {row[key]!r}, which is not one of {', '.join(spellings)}")
     return labels
-
-
-def read_labels(row: Row, schema: dict[str, Any]) -> dict[str, Any]:
-    """For one row. `LabelReader` is faster for many."""
-    return LabelReader(list(flattened(schema, schema).get("properties", {})), validator_for(schema))(row)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from minigrpo.config import Config, build, check, setting
+from minigrpo.config import Config, read_options, setting
 from minigrpo.errors import UserError, read_text, say
 from minigrpo.task import Answer, Example, Probes, Score, Task
 from minigrpo.task.data import Row, make_row
@@ -36,7 +36,7 @@ class Options:
     cost: str = setting("steps", "what t measures", choices=("steps", "relative", "wall"))
     column_order: bool = setting(True, "if false, the right columns may come in any order")
     notes: str | None = setting(None, "a text file about the database, for every prompt")
-    tables: list[str] = setting([], "the tables that the prompt shows (default: all)")
+    tables: list[str] = setting((), "the tables that the prompt shows (default: all)")
     questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
     steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
     max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
@@ -46,9 +46,6 @@ class Options:
     max_memory_mb: int = setting(256, "or needs more memory in SQLite, or a quarter of this for its result", least=64)
     workers: int = setting(0, "processes that run queries; 0 is one a core, up to 8", least=0)
     parser: str = setting("sql", "selects this task in an experiment file", choices=("sql",))
-
-    def __post_init__(self) -> None:
-        check(self, "reward.{key}")
 
 
 def reward(design: str, verdict: str, t: float, overlap: float = 0.0) -> float:
@@ -83,7 +80,7 @@ class SqlTask(Task):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.options = o = build(Options, config.reward, "reward option")
+        self.options = o = read_options(Options, config)
         limits = Limits(o.max_steps, o.max_seconds, o.max_rows, o.max_value_mb * 2**20, o.max_memory_mb * 2**20)
         self.workers = Workers(limits, o.workers)
         self.referee = Referee(self.workers, o.column_order)
@@ -107,7 +104,7 @@ class SqlTask(Task):
                 f"--db is a {kind}:// address, but only SQLite is supported; give the path of a SQLite file"
             )
         if self.config.db:
-            return Catalogue(Path(self.config.db), self.scratch, self.options.tables, self.config.prompt_version != 1)
+            return Catalogue(Path(self.config.db), self.scratch, self.options.tables, self.config.show_checks)
         if self.config.data or self.config.eval_data:
             raise UserError("questions of your own need --db, the database that they are about")
         return Catalogue(self.scratch, self.scratch)
@@ -166,7 +163,7 @@ class SqlTask(Task):
         return "" if main.reads_table else "the reference reads no table"
 
     def query_in(self, completion: str) -> str:
-        opened = "```" in (self.config.answer_opening or "")  # the model need not close a fence that it did not open
+        opened = "```" in self.config.answer_opening  # the model need not close a fence that it did not open
         return extract(completion + "```" * (opened and completion.count("```") == 1))
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
@@ -236,4 +233,6 @@ class SqlTask(Task):
 
     def right_answer(self, example: Example) -> str | None:
         right = self.question(example.row).reference or super().probes(example).right
-        return right and f"```sql\n{extract(right)}\n```"
+        query, opening = extract(right or ""), self.config.answer_opening.strip().lower()
+        is_bare = opening and query.lower().startswith(opening)  # after an opening such as SELECT, no fence can begin
+        return right and (query if is_bare else f"```sql\n{query}\n```")

@@ -113,7 +113,7 @@ def describe(path: Path, tables: Sequence[str] = (), checks: bool = True) -> str
     return "\n".join(lines).encode(errors="replace").decode()
 
 
-def create(connection: sqlite3.Connection, table: str, checks: bool = True) -> list[str]:
+def create(connection: sqlite3.Connection, table: str, checks: bool) -> list[str]:
     def pragma(name: str, subject: str) -> list[sqlite3.Row]:
         cursor = connection.execute(f"SELECT * FROM pragma_{name}(?)", [subject])
         return [sqlite3.Row(cursor, row) for row in cursor]

@@ -60,7 +60,7 @@ def is_typed_in(outcome: Outcome, wanted: Outcome, reference: str) -> bool:
 
 
 def stage_reached(
-    question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome], referee: Referee | None = None
+    question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome], referee: Referee
 ) -> tuple[str, str]:
     """The verdict and its reason. `outcomes(n)` is the query's outcome on the database of `expected[n]`."""
     main, paths = outcomes(0), (question.database.path, *question.database.twins)
@@ -75,10 +75,10 @@ def stage_reached(
         if outcomes(n).error:
             return "error", where + outcomes(n).error
         problem = difference(rows, wanted.rows, wanted.sort_columns)
-        if problem and not (referee and referee.also_right(question, paths[n], rows, wanted)):
+        if problem and not referee.also_right(question, paths[n], rows, wanted):
             return "wrong", where + problem
     reference = expected[0]
-    if main.typed and referee and question.reference and question.expected is not None:  # so it has not run yet
+    if main.typed and question.reference and question.expected is not None:  # so it has not run yet
         reference = referee.workers.run(paths[0], question.reference)
     if is_typed_in(main, reference, question.reference):
         return "wrong", "the result is typed into the query, and not read from the data"

@@ -94,8 +94,7 @@ def stop(process: Any) -> None:
         pass
 
 
-def close(processes: dict[int, Any], closed: threading.Event | None = None) -> None:
-    if closed:
-        closed.set()
+def close(processes: dict[int, Any], closed: threading.Event) -> None:
+    closed.set()
     for process in list(processes.values()):
         stop(process)

@@ -1,0 +1,117 @@
+"""Writes a run's record, and refuses to go on from one whose settings or inputs have changed."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..backend.files import digest, read_lines, write_atomically, write_lines
+from ..backend.setup import Setup
+from ..config import Config, Settings, every_setting, flag, rows_folder
+from ..errors import UserError, say
+from ..evidence.record import FORMAT, WATCHING, Record, fingerprint
+from ..grpo import ALGORITHMS
+from ..task import Example
+from .paths import with_paths
+
+FREE = WATCHING | {"steps", "precision"}  # a resumed run may change these: they leave alone what is being optimised
+
+
+def write_record(run: Path, setup: Setup, functions: Collection[str], earlier: Record | None) -> Record:
+    settings: Settings = every_setting(setup.config) | {"out": None}  # so that repeating the run writes a new folder
+    for key in ("data", "eval_data"):  # rows that were given from Python stay with the run
+        if settings[key] and Path(settings[key]).is_relative_to(rows_folder().name):
+            settings[key] = str(shutil.copyfile(settings[key], run.resolve() / Path(settings[key]).name))
+    # A clip bound that is the algorithm's own is null, and so follows an edit of `algorithm`.
+    usual = own_bounds(setup.config).items()
+    nulls = {key: None for key, bound in usual if settings[key] == bound and key not in setup.task.recipe}
+    write_atomically(run / "config.yaml", yaml.safe_dump(settings | nulls, sort_keys=False))
+
+    prompts = sorted({fingerprint(example.text) for example in setup.splits["train"]})
+    inputs: dict[str, Any] = {"sha256": digests(setup, settings), "functions": list(functions)}
+    inputs |= {"folder": str(run.resolve()), "prompts": prompts}
+    (run / "checkpoint").mkdir(exist_ok=True)
+    write_atomically(run / "checkpoint" / "inputs.json", json.dumps({"format": FORMAT} | inputs, indent=2))
+    left_out = ((name, example) for name, examples in setup.left_out.items() for example in examples)
+    write_lines(run / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
+    return replace(earlier, settings=settings, **inputs) if earlier else Record(run, settings, **inputs)
+
+
+def own_bounds(config: Config) -> Settings:
+    return {key: getattr(ALGORITHMS[config.algorithm], key) for key in ("clip_low", "clip_high")}
+
+
+def digests(setup: Setup, settings: Settings) -> dict[str, str]:
+    """Of the user's data, databases and local model, by file; and of the prompts, wherever they came from."""
+    files = list(setup.base.glob("*.safetensors")) if Path(settings["model"]).is_dir() else []
+    for path in (Path(settings[key]) for key in ("data", "eval_data", "db") if settings[key]):
+        databases = (p for p in path.rglob("*") if p.suffix.lower() in (".sqlite", ".sqlite3", ".db"))
+        files += databases if path.is_dir() else [path]
+    result = {str(path): digest(path) for path in sorted(filter(Path.is_file, files))}
+    prompts = hashlib.sha256()
+    for example in setup.splits["train"]:
+        prompts.update(repr(example.messages).encode())
+    return result | {"the task's set of training prompts": prompts.hexdigest()}
+
+
+def as_begun(record: Record, examples: list[Example]) -> list[Example]:
+    """The training rows that the run began with, whichever the task would leave out today."""
+    path = record.run / "left_out.jsonl"
+    places = [example.source.rpartition(", ")[2] for example in examples]  # such as "line 7", wherever the file is
+    if not path.exists() or len(set(places)) < len(places):
+        return examples
+    why = {line["source"].rpartition(", ")[2]: line["why"] for line in read_lines(path) if line["split"] == "train"}
+    return [replace(example, left_out=why.get(place, "")) for example, place in zip(examples, places, strict=True)]
+
+
+def check_resume(record: Record, setup: Setup, functions: Collection[str]) -> None:
+    config = setup.config
+    now = every_setting(config)
+    then = now | own_bounds(config) | record.settings
+    fixed = placeless(then)
+    for key, value in placeless(now).items():
+        if key not in FREE and value != fixed[key]:
+            raise UserError(f"a resumed run cannot change {flag(key)} from {then[key]} to {now[key]}")
+    if missing := " and ".join(f"`{name}=`" for name in record.functions if name not in functions):
+        raise UserError(f"{record.run} began with its own {missing}; resume it from Python, with the same")
+    if name := record.changed_input(digests(setup, now)):
+        raise UserError(f"{name} has changed since {record.run} began; restore it, or start a new run")
+    if config.precision != then["precision"] and not config.lora_rank:
+        say(f"warning: the learning rate was set for {then['precision']}, and acts more strongly in fp32")
+    if config.steps != then["steps"] and config.schedule == "linear":
+        say(f"warning: the learning rate now follows a line that ends at step {config.steps}, not {then['steps']}")
+
+
+def placeless(settings: Settings) -> Settings:
+    """The settings, less where their files are. Digests stand for the files that have one."""
+    named = with_paths(settings, lambda path: os.path.basename(path) if os.path.isabs(path) else path)
+    inputs = {key: bool(settings[key]) for key in ("data", "eval_data", "db")}
+    return named | inputs | ({"model": "a folder", "revision": None} if os.path.isabs(settings["model"]) else {})
+
+
+def check_holdout(record: Record, config: Config) -> None:
+    """Refuse to hold other rows out of --data than the run did: its model has trained on them."""
+    if config.eval_data or not config.data:
+        return
+    changed = [flag(key) for key in ("seed", "holdout") if getattr(config, key) != record.settings[key]]
+    same_rows = digest(Path(config.data)) in record.sha256.values()
+    if not (same_rows if record.sha256 else config.data == record.settings["data"]):
+        changed.append(config.data)
+    if changed:
+        raise UserError(
+            f"{changed[0]} has changed since {record.run} began, so rows that it trained on would count as held out;"
+            " restore it, or give --data a file of other rows"
+        )
+
+
+def check_base(record: Record, base: Path) -> None:
+    """Refuse other weights than the run began from. A hub model has no digests here: its revision pins it."""
+    now = {str(path): digest(path) for path in base.glob("*.safetensors") if os.path.isabs(record.settings["model"])}
+    if record.changed_input(now, ".safetensors"):
+        raise UserError(f"the weights in {base} have changed since {record.run} began; give --model the original ones")

@@ -1,0 +1,155 @@
+"""Resolves a run's settings. Later layers win:
+
+    field's default  <  machine  <  algorithm  <  task  <  a run's record  <  file  <  flags
+
+Nothing here needs torch. The two layers that do, the machine's and the algorithm's, come from prepare.py.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..config import MAPPINGS, Config, Settings, checked_settings, every_setting
+from ..errors import UserError
+from ..evidence.record import Record, is_stored, read_file
+from ..task import Task
+from ..task.loader import task_class, task_file
+from .paths import absolute, relocated, with_paths
+
+Machine = Callable[[Settings], Settings]  # the later layers -> the machine's and the algorithm's
+
+ADAPTER_RATES = {"learning_rate": 2e-5, "warm_learning_rate": 4e-4}
+RATES = tuple(ADAPTER_RATES)
+
+# A layer that changes a setting on the left drops what earlier layers gave for those on the right.
+DEPENDANTS = {
+    "algorithm": ("clip_low", "clip_high"),
+    "model": ("revision",),
+    "lora_rank": RATES,
+    "answer_opening": ("stop_text",),
+    "task": ("reward", "answer_opening", "stop_text", *RATES),
+    "device": ("precision", "token_budget"),
+}
+TYPED = ("algorithm", "model", "lora_rank")  # only these also drop what the user typed
+# What counts as a change, where not every difference does
+ESSENCE: dict[str, Callable[[Any], object]] = {
+    "lora_rank": bool,
+    "task": lambda name: Path(name or "").stem,
+    "device": lambda name: name.partition(":")[0],
+}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Where the user's layers come from."""
+
+    config: Config  # the flags, or what a program gave
+    file: Path | None = None
+    record: Record | None = None  # of the run that is resumed, evaluated or asked
+
+    def layers(self) -> list[Settings]:
+        layers = [relocated(self.record)] if self.record else []
+        layers += [read_file(self.file).settings] if self.file else []
+        return [*layers, vars(replace(self.config))]  # `replace` checks a value that was assigned later
+
+
+def load_task(config: Config) -> Task:
+    """The task that the config names. It sees its own defaults filled in, and the machine's once it trains."""
+    return configured(Choices(config).layers())
+
+
+def configured(
+    layers: list[Settings], task: Task | None = None, machine: Machine = lambda _: {}, trains: bool = False
+) -> Task:
+    """The task that the layers name, or the given one, with the resolved settings as its `config`."""
+    layers = [carried_over(layer, merged(layers[n + 1 :]), machine) for n, layer in enumerate(layers)]
+    if task is None:
+        kind = task_class(Config(**merged(layers)))
+        task = kind(resolve(layers, kind, machine))
+    elif own := getattr(task, "config", None):  # a task that the user built brings its rows, and has read its options
+        rows = {key: getattr(own, key) for key in ("task", "data", "eval_data", "db", "holdout", "columns")}
+        layers = [{key: rows[key] for key in rows.keys() & vars(own)}, *layers, {"reward": own.reward}]
+    if trains and has_doubtful_rate(merged(layers), task):
+        rate, rank = merged(layers)["learning_rate"], task.recipe["lora_rank"]
+        raise UserError(
+            f"a learning rate of {rate:g} is under a tenth of the usual one for this task's adapters. To train all"
+            f" weights, add `lora_rank: 0` (--lora-rank 0). To train adapters, `lora_rank: {rank}` (--lora-rank {rank})"
+        )
+    task.config = resolve(layers, task, machine)  # the same, unless it set defaults of its own while it was built
+    return task
+
+
+def resolve(layers: list[Settings], task: Task | type[Task], machine: Machine) -> Config:
+    # A layer that names no rank was written for the task's own, unless its rate puts that in doubt.
+    layers = [{"lora_rank": task.recipe.get("lora_rank", 0)}, *layers]
+    rank = merged(layers)["lora_rank"]
+    chosen = merged([{"lora_rank": rank} | layer if has_doubtful_rate(layer, task) else layer for layer in layers])
+
+    own = task_layer(task, rank)
+    usual = machine(own | chosen)
+    if usual.get("device", "cpu") != "cpu":  # a task's sizes are for a CPU
+        own = without(own, ("prompts_per_step", "token_budget"))
+    in_fp32 = usual.get("precision", "fp32") == "fp32"
+    rates = ADAPTER_RATES if rank else {"learning_rate": (in_fp32 and task.fp32_learning_rate) or task.learning_rate}
+
+    settings: Settings = usual | rates | merged([own, chosen], (*TYPED, "answer_opening"))
+    settings = {key: value for key, value in settings.items() if not isinstance(value, property)}  # not built yet
+    if name := settings.get("task") or settings.get("reward", {}).get("parser"):
+        settings["task"] = str(task_file(name) or name)
+    return Config(**with_paths(settings, absolute))
+
+
+def task_layer(task: Task | type[Task], rank: int) -> Settings:
+    """A recipe that names a rank is for that way of training alone. Any other is for both, but for its rates."""
+    recipe = checked_settings(task.recipe)
+    if bool(recipe.get("lora_rank", rank)) != bool(rank):
+        recipe = {}
+    elif "lora_rank" not in recipe and not rank:
+        recipe = without(recipe, RATES)
+    own = {key: getattr(task, key) for key in ("max_new_tokens", "answer_opening", "stop_text")}
+    return own | {"prompts_per_step": task.cpu_prompts_per_step} | recipe | {"lora_rank": rank}
+
+
+def has_doubtful_rate(settings: Settings, task: Task | type[Task]) -> bool:
+    """Whether the task would train adapters, but the rate comes with no rank and looks like one for all weights."""
+    recipe = ADAPTER_RATES | checked_settings(task.recipe)
+    is_low = settings.get("learning_rate", 1) < round(recipe["learning_rate"] / 10, 12)
+    return bool(recipe.get("lora_rank")) and "lora_rank" not in settings and is_low
+
+
+def carried_over(layer: Settings, later: Settings, machine: Machine) -> Settings:
+    """What is left of a stored config. With another task or way of training, only what its user chose is."""
+    dropped = dependants(layer, later, DEPENDANTS) if is_stored(layer) else set()
+    if "learning_rate" in dropped:
+        try:
+            kind = task_class(Config(**layer))
+        except UserError:  # its file is gone, or it was built in Python
+            kind = Task
+        way = {"lora_rank": layer.get("lora_rank", 0), "device": (layer | later).get("device", "cpu")}
+        usual = every_setting(resolve([way], kind, machine)) | {"lora_rank": kind.recipe.get("lora_rank", 0)}
+        dropped |= {key for key in layer if layer[key] == usual[key]} - {"device", "precision"}
+    return without(layer, dropped)
+
+
+def merged(layers: list[Settings], watched: Collection[str] = TYPED) -> Settings:
+    """Later layers win. A mapping, such as the reward's options, is merged key by key."""
+    settings: Settings = {}
+    for layer in layers:
+        mappings = {key: settings.get(key, {}) | layer[key] for key in MAPPINGS if key in layer}
+        settings = without(settings, dependants(settings, layer, watched)) | layer | mappings
+    return settings
+
+
+def dependants(earlier: Settings, later: Settings, watched: Collection[str]) -> set[str]:
+    """The settings that depend on a `watched` one which `later` changes."""
+    dropped: set[str] = set()
+    for key in later.keys() & watched:
+        essence = ESSENCE.get(key, str)
+        if essence(later[key]) != essence(earlier.get(key, getattr(Config, key))):
+            dropped |= set(DEPENDANTS[key])
+    return dropped
+
+
+def without(settings: Settings, keys: Collection[str]) -> Settings:
+    return {key: value for key, value in settings.items() if key not in keys}
