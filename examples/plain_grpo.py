@@ -7,7 +7,13 @@ from torch import Tensor, nn
 
 LETTERS, EQUALS, STOP = "0123456789=.", 10, 11  # a token is an index into LETTERS
 LENGTH = 4  # of a prompt, and of the right answer
-STEPS, PROMPTS, GROUP, UPDATES, CLIP, BETA, LEARNING_RATE = 300, 32, 8, 2, 0.2, 0.04, 2e-3
+STEPS = 300
+PROMPTS = 32  # in a step
+GROUP = 8  # completions of each prompt
+UPDATES = 2  # optimiser steps on them
+CLIP = 0.2  # a ratio is clipped this far from 1
+BETA = 0.04  # the weight of the KL penalty
+LEARNING_RATE = 2e-3
 
 
 class TinyModel(nn.Module):

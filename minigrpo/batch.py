@@ -9,6 +9,8 @@ with each shared token once. For the sequences `p p a a`, `p p a b` and `p p c`:
     end        6 6 5 4 5 6
 
 A slot is an index in the row, a position is an index in the sequence, and a path is the slots of one sequence.
+Once rows are stacked, a path is given as places: indices in the rows laid end to end.
+
 Sorting the sequences lists the tree depth first, so all that continues slot j lies between j and end[j],
 and the whole mask is "i sees j when j <= i < end[j]". Values and gradients are those of separate sequences.
 """
@@ -62,7 +64,7 @@ class Tree:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A micro-batch: rows that go through the model together. A place is an index in the rows laid end to end."""
+    """A micro-batch: rows that go through the model together."""
 
     tokens: Tensor  # [rows, slots]
     positions: Tensor  # [rows, slots]

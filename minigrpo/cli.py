@@ -49,9 +49,8 @@ def flag_options(f: Field[Any]) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     by_type: dict[Any, str] = {int: "N", float: "X", dict[str, Any]: "KEY=VALUE"}
     form = f.metadata.get("form") or "|".join(f.metadata.get("choices", ())) or by_type.get(f.type, "TEXT")
-    return (
-        {"metavar": form, "action": "extend", "nargs": "+"} if get_origin(f.type) in (list, dict) else {"metavar": form}
-    )
+    several = {"action": "extend", "nargs": "+"} if get_origin(f.type) in (list, dict) else {}
+    return {"metavar": form, **several}
 
 
 def flag_help(f: Field[Any]) -> str:
@@ -110,7 +109,7 @@ def train_command(argv: Sequence[str] | None, **functions: Any) -> int:
     parser = Parser("--task NAME [flags]", "Train a model with GRPO. A task's recipe may change any default.")
     parser.add_argument("--resume", metavar="RUN_DIR", type=Path, help="continue this run; --steps extends it")
     flags = parser.flags(argv)
-    if "resume" in flags and Path(flags.setdefault("out", flags["resume"])) != flags["resume"]:
+    if "resume" in flags and Path(flags.setdefault("out", flags["resume"])).resolve() != flags["resume"].resolve():
         raise UserError("--resume continues a run in its own folder, so it takes no other --out")
     config, command = given_config(flags), launcher() if argv is None else ()
     from .run.training import train

@@ -112,8 +112,8 @@ class Algorithm:
     advantages: Advantages = normalised_advantages
     policy_loss: PolicyLoss = token_ratio_loss
     weights: Callable[[Tensor, int], Tensor] = mean_of_completions
-    clip_low: float = 0.2  # a ratio is clipped to [1 - clip_low, 1 + clip_high]
-    clip_high: float = 0.2  # CISPO alone caps it at clip_high itself
+    clip_low: float = 0.2  # a ratio is clipped to [1 - clip_low, 1 + clip_high]; the flags of these names beat them
+    clip_high: float = 0.2  # CISPO alone caps the ratio at clip_high itself
     ignore_cut_off: bool = False  # leave completions that ran into max_new_tokens out of the loss
 
 

@@ -122,7 +122,8 @@ class GroupSampler:
         else:
             # A token is the first whose cumulative probability reaches its noise: one random number, not one a logit.
             cumulative = self.model.logits(hidden, self.temperature).softmax(-1).cumsum_(-1)
-            # [groups, rollouts, 1]; but [groups, 1, rollouts] after the prompt, where siblings have one distribution
+            # Each distribution has its draws in the last axis. That is [groups, rollouts, 1]; but after the prompt,
+            # where siblings share one distribution, [groups, 1, rollouts].
             noise = state.noise[state.time, state.completion].view(*hidden.shape[:2], -1)
             token = torch.searchsorted(cumulative, noise * cumulative[..., -1:])
             token.clamp_(max=cumulative.shape[-1] - 1)  # NaN logits would index past the end

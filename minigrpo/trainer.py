@@ -32,7 +32,7 @@ class Group:
     completions: Completions
     scores: list[Score]
     trained: list[list[bool]] | None = None  # false for tokens that the model did not write, such as a tool's reply
-    replaces: "Group | None" = None  # with `resample`, the flat group that was drawn first
+    first_drawn: "Group | None" = None  # with `resample`, the flat group whose place this one took
 
     @property
     def rewards(self) -> list[float | None]:
@@ -44,26 +44,15 @@ class Group:
         return len(set(self.rewards) - {None}) < 2
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """One completion, with all that the loss needs to know about it."""
-
-    prompt: Ids
-    completion: Ids
-    trained: Tensor  # [tokens], true for those that the loss counts
-    advantage: float
-    weight: float  # of each of its tokens in the loss; in GRPO, 1 / (the number of completions * its length)
-
-
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    """As many rollouts as fit in memory at once, as tensors."""
+    """As many completions as fit in memory at once, with all that the loss needs to know about them."""
 
     batch: Batch  # their tokens and their prompts', as the model reads them
-    completions: list[Ids]  # of the whole step; `batch` knows which are its own
-    mask: Tensor  # [completions, tokens]
+    all_completions: list[Ids]  # of the whole step; `batch` knows which are its own
+    mask: Tensor  # [completions, tokens], for its own: true for the tokens that the loss counts
     advantages: Tensor  # [completions, 1]
-    weights: Tensor  # [completions]
+    weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the step's completions * its length)
     reference: Tensor | None  # [completions, tokens], log-probabilities; None when beta is 0
 
 
@@ -94,7 +83,7 @@ class Trainer:
     encode: Callable[[Example], Ids]
     score: Callable[[list[Example], list[Completions]], list[list[Score]]]
     ended: Callable[[Ids], bool]  # false for a completion that was cut off
-    collect: Callable[["Trainer", int], list[Group]]  # `sample_and_score`, or your own
+    collect: Callable[["Trainer", int], list[Group]]  # `sample_and_score` or your own, checked by run/collecting.py
     policy: Model
     reference: Model | None  # None when beta is 0
     sampler: GroupSampler  # holds the policy itself, so it cannot lag behind an update
@@ -123,66 +112,59 @@ class Trainer:
         tally = Tally()
         for update in range(self.config.updates_per_batch):
             for part in micro_batches:
-                predictions = Predictions(self.policy, part.batch, part.completions, self.config.temperature)
-                policy = predictions.log_probs() * part.mask
+                predictions = Predictions(self.policy, part.batch, part.all_completions, self.config.temperature)
+                new = predictions.log_probs() * part.mask
                 if update == 0:  # the policy is still the one that sampled
-                    old[part] = policy.detach()
-                reference = policy.detach() if part.reference is None else part.reference
-                tokens = Tokens(policy, old[part], reference, part.mask, part.advantages, predictions.entropy)
+                    old[part] = new.detach()
+                reference = new.detach() if part.reference is None else part.reference  # with none, the KL is 0
+                tokens = Tokens(new, old[part], reference, part.mask, part.advantages, predictions.entropy)
                 loss, measures = grpo_loss(tokens, part.weights, self.config.beta, self.algorithm)
                 loss.backward()  # the micro-batches' gradients add up
                 tally.add(loss, measures, part.mask)
             grad_norm = self.optimizer.step(self.learning_rate(step))  # applies the gradients, and clears them
-            tally.add_update(grad_norm)
+            tally.grad_norms.append(grad_norm)
         return tally.means()
 
     def micro_batches(self, groups: list[Group], advantages: Tensor) -> Iterator[MicroBatch]:
         """Cut a step's completions into parts of about `token_budget` tokens."""
         config, device = self.config, self.policy.device
-        rollouts = self.rollouts(groups, advantages)
-        completions = [rollout.completion for rollout in rollouts]
-        sequences = [rollout.prompt + rollout.completion[:-1] for rollout in rollouts]  # nothing follows the last token
+        trained = [self.trained_tokens(group) for group in groups]  # [groups][rollouts][tokens]
+        lengths = torch.tensor([int(sum(tokens)) for siblings in trained for tokens in siblings])
+        # The weights are fixed for the whole step, so that the loss does not depend on the cut.
+        weights = self.algorithm.weights(lengths, config.max_new_tokens).reshape(advantages.shape)
+
+        kept = self.worth_learning(groups, advantages)
+        advantages = advantages[kept].reshape(-1, 1).to(device)
+        weights = weights[kept].flatten().to(device)
+        masks = [torch.tensor(tokens, dtype=torch.bool) for g in kept for tokens in trained[g]]
+        completions = [ids for g in kept for ids in groups[g].completions]
+        sequences = [groups[g].prompt + ids[:-1] for g in kept for ids in groups[g].completions]  # see `Predictions`
+
         for batch in pack(sequences, config.token_budget, device):
-            members = [rollouts[index] for index in batch.paths]  # its keys say which sequences the batch holds
-            mask = pad_sequence([member.trained for member in members], batch_first=True).to(device)
+            members = list(batch.paths)  # the indices of the completions that it holds
+            mask = pad_sequence([masks[index] for index in members], batch_first=True).to(device)
             reference = None
             if self.reference is not None:  # it is frozen, so this records no gradient
                 reference = log_probs(self.reference, batch, completions, config.temperature) * mask
-            yield MicroBatch(
-                batch,
-                completions,
-                mask,
-                advantages=torch.tensor([[member.advantage] for member in members], device=device),
-                weights=torch.tensor([member.weight for member in members], device=device),
-                reference=reference,
-            )
+            yield MicroBatch(batch, completions, mask, advantages[members], weights[members], reference)
 
-    def rollouts(self, groups: list[Group], advantages: Tensor) -> list[Rollout]:
-        """The completions to learn from. Their weights are fixed here, so that the loss does not depend on the cut."""
-        masks = [self.trained_tokens(group) for group in groups]
-        lengths = torch.tensor([int(mask.sum()) for siblings in masks for mask in siblings])
-        weights = self.algorithm.weights(lengths, self.config.max_new_tokens).reshape(advantages.shape)
+    def trained_tokens(self, group: Group) -> list[list[bool]]:
+        """For each completion, which tokens the loss counts. The stop token is one: the model must learn to end."""
+        masks = list(group.trained or ([True] * len(completion) for completion in group.completions))
+        for r, completion in enumerate(group.completions):
+            if self.algorithm.ignore_cut_off and not self.ended(completion):
+                masks[r] = [False] * len(completion)
+        return masks
 
+    def worth_learning(self, groups: list[Group], advantages: Tensor) -> list[int]:
+        """The indices of the groups to learn from."""
         wanted = list(range(len(groups)))
         if self.config.skip_flat_groups:  # only their KL term is lost, unless `advantages` of your own are not 0 there
             wanted = [g for g in wanted if not groups[g].flat or advantages[g].any()]
-        return [
-            Rollout(groups[g].prompt, completion, masks[g][r], float(advantages[g, r]), float(weights[g, r]))
-            for g in processes.share(wanted)
-            for r, completion in enumerate(groups[g].completions)
-        ]
+        return processes.share(wanted)
 
-    def trained_tokens(self, group: Group) -> list[Tensor]:
-        """For each completion, which tokens the loss counts. The stop token is one: the model must learn to end."""
-        masks = []
-        for r, completion in enumerate(group.completions):
-            trained = group.trained[r] if group.trained else [True] * len(completion)
-            if self.algorithm.ignore_cut_off and not self.ended(completion):
-                trained = [False] * len(completion)
-            masks.append(torch.tensor(trained, dtype=torch.bool))
-        return masks
-
-    # Under torchrun each process takes its `share` of the work. A single process takes all of it, and has rank 0.
+    # Under torchrun each process samples its `share` of the prompts, is told all the groups, and learns from its share
+    # of those. A single process takes everything, and has rank 0.
 
     def examples_for(self, step: int) -> list[Example]:
         c = self.config

@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 
 from minigrpo import Config, load_task
-from minigrpo.task.data import make_row
+from minigrpo.task.data import Row
 
 COUNT = "SELECT COUNT(*) FROM orders"
 
@@ -21,7 +21,7 @@ def make_task(db, **options):
 
 
 def example(task, **row):
-    return task.examples([make_row({"question": "?"} | row, "a row")])[0]
+    return task.examples([Row({"question": "?"} | row, "a row")])[0]
 
 
 def score(task, *completions, **row):

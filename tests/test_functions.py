@@ -4,7 +4,7 @@ import pytest
 from helpers import lines, write_rows
 
 from minigrpo import Config, UserError
-from minigrpo.task.data import make_row
+from minigrpo.task.data import Row
 from minigrpo.task.functions import RewardFunctions
 from minigrpo.task.scoring import checked_scores
 
@@ -13,7 +13,7 @@ CHAT = [{"role": "user", "content": "hi"}]
 
 def scores(*functions, **options):
     task = RewardFunctions(Config(reward=options), *functions)
-    rows = [make_row({"prompt": "plain", "answer": 1}, "row 1"), make_row({"prompt": CHAT}, "row 2")]
+    rows = [Row({"prompt": "plain", "answer": 1}, "row 1"), Row({"prompt": CHAT}, "row 2")]
     return checked_scores(task, task.examples(rows), ["a", "b"])
 
 

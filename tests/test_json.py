@@ -8,7 +8,7 @@ import pytest
 from helpers import CASES, ROOT, lines, write_rows
 
 from minigrpo import Config, UserError, load_task
-from minigrpo.task.data import make_row
+from minigrpo.task.data import Row
 
 RIGHT = {"category": "billing", "priority": 3, "action": "reply"}
 ORDERS = str(ROOT / "examples" / "orders" / "schema.json")
@@ -17,7 +17,7 @@ ORDER = {"customer": {"name": "Ada", "city": "Oslo"}, "items": [{"product": "mug
 
 def score(answer, labels=(), **options):
     task = load_task(Config(task="json", reward=options))
-    examples = task.examples([make_row({"ticket": "Help.", **dict(labels)}, "a row")])
+    examples = task.examples([Row({"ticket": "Help.", **dict(labels)}, "a row")])
     return task.score(examples, [answer if isinstance(answer, str) else json.dumps(answer)])[0]
 
 
@@ -68,7 +68,7 @@ def test_the_options_of_an_experiment_file_take_effect():
 def test_the_worked_examples_are_valid_and_shown_only_with_the_usual_keys():
     def prompt(**options):
         task = load_task(Config(task="json", reward=options))
-        return task.examples([make_row({"ticket": "Help."}, "a row")])[0].text
+        return task.examples([Row({"ticket": "Help."}, "a row")])[0].text
 
     answers = [line for line in (ROOT / "rewards/json/examples.txt").read_text().splitlines() if line.startswith("{")]
     assert {score(answer).reward for answer in answers} == {1} and all(answer in prompt() for answer in answers)
@@ -142,7 +142,7 @@ def test_scoring_never_raises_on_any_text(valid, options):
         text = json.dumps(valid).replace(",", " ,").replace("}", " }").split()
         text[rng.randrange(len(text))] = "".join(rng.choices(pieces, k=rng.randint(0, 2)))
         texts.append(" ".join(text))
-    scores = task.score(task.examples([make_row({"ticket": "Help."} | valid, "a row")]) * len(texts), texts)
+    scores = task.score(task.examples([Row({"ticket": "Help."} | valid, "a row")]) * len(texts), texts)
     assert {"syntax", "type", "value"} <= {s.verdict for s in scores}
     assert all(s.reason.encode() and 0 <= s.reward <= 2 for s in scores)
 

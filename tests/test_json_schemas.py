@@ -12,7 +12,7 @@ import pytest
 from helpers import write_rows
 
 from minigrpo import Config, UserError, load_task
-from minigrpo.task.data import make_row
+from minigrpo.task.data import Row
 
 PET = {"type": "object", "properties": {"kind": {"enum": ["cat", "dog"]}}, "required": ["kind"]}
 
@@ -27,7 +27,7 @@ def task_for(tmp_path):
 
 
 def example(task, **labels):
-    return task.examples([make_row({"prompt": "A note."} | labels, "a row")])[0]
+    return task.examples([Row({"prompt": "A note."} | labels, "a row")])[0]
 
 
 def verdicts(task, labels, *answers):
@@ -145,7 +145,7 @@ def test_a_null_stands_for_a_missing_key_but_not_for_a_value_or_an_item(task_for
     ],
 )
 def test_a_label_is_spelt_as_a_valid_answer_would_or_else_named(task_for, rules, label, read):
-    task, row = task_for({"properties": {"v": rules}}), make_row({"v": label}, "line 7")
+    task, row = task_for({"properties": {"v": rules}}), Row({"v": label}, "line 7")
     if isinstance(read, str) and " " in read:
         with pytest.raises(UserError, match=f"line 7: .*{read}"):
             task.labels(row)

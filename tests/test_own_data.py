@@ -9,7 +9,7 @@ from tiny import BOS, END, TURN
 
 from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend.tokenizer import Tokenizer
-from minigrpo.task.data import make_row
+from minigrpo.task.data import Row
 
 
 def test_gsm8k_runs_as_it_is_published_and_has_an_accuracy(commands, tiny, tmp_path, monkeypatch):
@@ -47,7 +47,7 @@ def test_rows_from_python_stay_with_the_run(commands, config, kind):
 
 def scored(*functions, **options):
     task = load_task(Config(reward={"functions": list(functions), **options}))
-    examples = task.examples([make_row({"prompt": [{"role": "user", "content": "?"}]}, "a row")] * 2)
+    examples = task.examples([Row({"prompt": [{"role": "user", "content": "?"}]}, "a row")] * 2)
     return task.score(examples, ["<think>a</think>b", "no"])
 
 

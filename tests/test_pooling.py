@@ -34,7 +34,7 @@ def test_other_data_under_the_same_name_or_fewer_steps_are_no_other_seed(config,
         for n, p in enumerate("aaab")
     ]
     (runs[2] / "metrics.jsonl").write_text("{}\n")
-    assert [len(pool.runs) for pool in pooled(runs)] == [2, 1, 1]
+    assert [len(pool) for pool in pooled(runs).values()] == [2, 1, 1]
 
 
 def claims(gain, seed_spread, trials=400):

@@ -115,6 +115,13 @@ def test_a_signal_finishes_the_step_saves_and_says_how_to_go_on(commands, config
     assert outcome(run) == straight
 
 
+def test_out_may_spell_the_runs_own_folder_in_another_way(commands, config, tmp_path, monkeypatch):
+    run = train(config(steps=1))
+    monkeypatch.chdir(tmp_path)
+    assert commands.train("--resume", "run", "--out", run, "--steps", 2).status == 0
+    assert commands.eval("run", "--out", run, "--eval-examples", 1).status == 0
+
+
 KILL_AT_EVERY_WRITE = """
 import os, signal, sys, torch
 from minigrpo import Config, train
@@ -145,7 +152,7 @@ def test_after_kill_9_at_any_write_the_run_resumes_as_if_nothing_had_happened(co
     straight = outcome(train(config(steps=2)))
     subprocess.run([sys.executable, "-c", KILL_AT_EVERY_WRITE, TOY, tiny, tmp_path / "killed"], check=True, cwd=ROOT)
     runs = [path.parent for path in (tmp_path / "killed").glob("*/config.yaml")]
-    assert len(runs) > 25 and any((run / "checkpoint" / "partial" / "state").exists() for run in runs)
+    assert len(runs) > 25 and any((run / "checkpoint.partial" / "state.safetensors").exists() for run in runs)
     for run in runs:
         with (run / "metrics.jsonl").open("a") as file:
             file.write('{"step": 3, "rew')  # a kill can also land inside a write

@@ -14,7 +14,8 @@ from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend.optimizer import Optimizer
 from minigrpo.run.prepare import prepare
 from minigrpo.run.settings import Choices
-from minigrpo.task.data import make_row
+from minigrpo.run.warm import after_opening
+from minigrpo.task.data import Row
 
 WAYS = [{"lora_rank": 0, "warm_learning_rate": 0.01}, {"lora_rank": 8, "warm_learning_rate": 0.03}]
 
@@ -92,7 +93,7 @@ def test_the_built_in_tasks_teach_answers_that_earn_full_marks_and_no_made_up_la
         task = load_task(Config(task=name))
         examples = task.examples(task.built_in()["train"][:20])
         assert {s.verdict for s in task.score(examples, [task.right_answer(e) for e in examples])} == {"correct"}
-    assert task.right_answer(task.examples([make_row({"ticket": "Hi", "category": "billing"}, "a row")])[0]) is None
+    assert task.right_answer(task.examples([Row({"ticket": "Hi", "category": "billing"}, "a row")])[0]) is None
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,14 @@ def test_what_is_taught_after_an_opening_is_a_right_answer(commands, tiny, tmp_p
     assert commands.train(*flags, "--answer-opening", opening).status == 0
     samples = lines(tmp_path / "run" / "warm" / "samples.jsonl")
     assert {sample["completion"] for sample in samples} == taught
+
+
+@pytest.mark.parametrize(
+    ("opening", "answer", "rest"),
+    [("So: SELECT", "select 1", " 1"), ("It is", "Sydney", "Sydney"), ("The grade", "E", "E"), ("", "a", "a")],
+)
+def test_only_whole_words_of_an_answer_count_as_said_by_the_opening(opening, answer, rest):
+    assert after_opening(opening, answer) == rest
 
 
 def test_an_opening_that_no_right_answer_can_follow_is_refused(commands, tiny, tmp_path):

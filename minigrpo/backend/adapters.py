@@ -16,7 +16,7 @@ from .files import drafted
 from .huggingface import load_model, read_tensors, save_file, save_model, stored_weights
 from .products import Matrix, with_matrices
 
-FILE = "adapter_model.safetensors"
+FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
 class Adapter(nn.Module):
@@ -56,18 +56,12 @@ def save_adapters(weights: dict[str, Tensor], source: Path, folder: Path, model:
     config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "revision": revision}
     with drafted(folder) as draft:
         save_file(stored, draft / FILE, metadata={"format": "pt"})
-        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
-
-
-def made_for(folder: Path) -> tuple[str, str | None]:
-    """The model and the revision that the adapters were trained on."""
-    config = read_json(folder / "adapter_config.json")
-    return config["base_model_name_or_path"], config["revision"]
+        (draft / CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def load_adapters(base: Model, source: Path, folder: Path) -> Model:
     """`base` with the adapters of `save_adapters`."""
-    model = adapted(base, read_json(folder / "adapter_config.json")["r"]).requires_grad_(False)
+    model = adapted(base, read_json(folder / CONFIG)["r"]).requires_grad_(False)
     unfilled = peft_weights(dict(model.named_parameters()), source)
     for name, weight in read_tensors(folder / FILE, list(unfilled)):
         unfilled.pop(name).copy_(weight)

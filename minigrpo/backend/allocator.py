@@ -3,12 +3,6 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import torch
 
 GLIBC = platform.libc_ver()[0] == "glibc"
 
@@ -18,29 +12,19 @@ def tune_allocator() -> None:
 
     They hold for the whole process and cannot be undone, so the commands call this and the library never does.
     """
-    keep_freed_memory()
+    # Stop glibc from handing freed tensors back to the kernel: fresh pages are ten times slower to touch. Tensors over
+    # 32 MB still go back. Kept, their gaps are split by small blocks, and the heap grows at every step.
+    if GLIBC:
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large tensors get 2 MB pages, and 1/512 of the faults
     # oneDNN and torch each keep the kernels of the last 1,024 shapes, about 1 GB, and few of our shapes recur.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing freed tensors back to the kernel: fresh pages are ten times slower to touch.
-
-    Tensors over 32 MB still go back. Kept, their gaps are split by small blocks, and the heap grows at every step.
-    """
+def trim_heap() -> None:
+    """Hand the heap's gaps back between two kinds of work: the tensors of one fit badly into those of the other."""
     if GLIBC:
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_threshold, 32 * 2**20)
-        libc.mallopt(m_trim_threshold, -1)
-
-
-@contextmanager
-def own_heap(device: "torch.device") -> Iterator[None]:
-    """Hand the heap's gaps back before and after: learning's tensors fit badly into those that sampling leaves."""
-    trim = ctypes.CDLL(None).malloc_trim if device.type == "cpu" and GLIBC else lambda _: 0
-    trim(0)
-    yield
-    trim(0)
+        ctypes.CDLL(None).malloc_trim(0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..batch import Ids
 from ..model import Cache
 from ..sampler import GroupSampler, State
-from .allocator import own_heap
+from .allocator import trim_heap
 from .device import cuda_graph
 from .products import Matrix, Product, prepacked, with_matrices
 
@@ -42,11 +42,11 @@ class FastSampler(GroupSampler):
 
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         decode = self.decode_graph if self.model.device.type == "cuda" else self.decode_eager
-        with own_heap(self.model.device):
-            return decode(prompts, rollouts, seed)
+        return decode(prompts, rollouts, seed)
 
     def decode_eager(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         """On a CPU the arithmetic is the cost: look only at slots in use, and compute each live text once."""
+        trim_heap()
         texts = DistinctTexts()
         # This model lasts only as long as the call, so its prepacked matrices cannot go stale.
         fast = replace(self, model=with_matrices(self.model, lambda layer: texts.once_each(prepacked(layer))))
@@ -56,6 +56,8 @@ class FastSampler(GroupSampler):
             drop_finished(state)
             texts.find(state)
             fast.step(state, int(state.cursor) + state.token.shape[1])
+        del fast
+        trim_heap()
         return state
 
     def decode_graph(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:

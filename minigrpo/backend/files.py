@@ -15,12 +15,6 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def commit(draft: Path, path: Path) -> None:
-    """Make a finished draft the real file, in one step that survives a power cut."""
-    flush(draft)
-    draft.replace(path)
-
-
 def flush(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())
@@ -29,7 +23,8 @@ def flush(path: Path) -> None:
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_suffix(".partial")
     draft.write_text(text, encoding="utf-8", errors="replace")
-    commit(draft, path)
+    flush(draft)
+    draft.replace(path)  # in one step, which survives a power cut
 
 
 @contextmanager
@@ -38,13 +33,16 @@ def drafted(folder: Path) -> Iterator[Path]:
     draft = folder.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    yield draft
-    if not folder.exists():
-        draft.rename(folder)
-        return
-    for file in draft.iterdir():
-        commit(file, folder / file.name)
-    draft.rmdir()
+    try:
+        yield draft
+        for file in draft.iterdir():
+            flush(file)
+        if not folder.exists():
+            draft.rename(folder)
+        for file in draft.glob("*"):
+            file.replace(folder / file.name)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:

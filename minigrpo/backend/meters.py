@@ -1,31 +1,10 @@
-"""A step's metrics: how long its parts took, and the means of what the loss measured."""
+"""The means of what the loss measured in a step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from statistics import fmean
 
 from torch import Tensor
 
 from . import processes
-from .device import clock
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(("sample", "score", "learn"), 0.0)
-
-    @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        """Add a block's or a function's time to `part`, less that of any part that is timed inside it."""
-        started, counted = clock(), sum(self.seconds.values())
-        yield
-        inside = sum(self.seconds.values()) - counted
-        self.seconds[part] += clock() - started - inside
-
-    def lap(self) -> dict[str, float]:
-        """The times since the last lap."""
-        seconds, self.seconds = self.seconds, dict.fromkeys(self.seconds, 0.0)
-        return {f"{part}_seconds": value for part, value in seconds.items()} | {"seconds": sum(seconds.values())}
 
 
 class Tally:
@@ -39,9 +18,6 @@ class Tally:
         per_token = {name: (values * mask).sum() for name, values in measures.items()}
         for name, value in {"loss": loss, "tokens": mask.sum(), **per_token}.items():
             self.sums[name] = self.sums.get(name, 0) + value.detach()
-
-    def add_update(self, grad_norm: float) -> None:
-        self.grad_norms.append(grad_norm)
 
     def means(self) -> dict[str, float]:
         """Over all processes: the loss and the gradient's norm for each update, and the measures for each token."""

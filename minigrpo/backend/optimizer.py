@@ -5,7 +5,6 @@ the true weights, and the model holds their rounded copy. Every buffer is alloca
 """
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,19 +15,12 @@ from ..model import Model
 from . import processes
 
 
-@dataclass(frozen=True)
-class Schedule:
+def scheduled(peak: float, warmup_steps: int, last_step: int | None, step: int) -> float:
     """A learning rate that rises to its `peak`. With a `last_step` it then falls, to reach 0 just after that."""
-
-    peak: float
-    warmup_steps: int
-    last_step: int | None
-
-    def __call__(self, step: int) -> float:
-        top = max(1, self.warmup_steps)
-        if step > top and self.last_step is not None:
-            return self.peak * (self.last_step + 1 - step) / (self.last_step + 1 - top)
-        return self.peak * min(1, step / top)
+    top = max(1, warmup_steps)
+    if step > top and last_step is not None:
+        return peak * (last_step + 1 - step) / (last_step + 1 - top)
+    return peak * min(1, step / top)
 
 
 class Optimizer:

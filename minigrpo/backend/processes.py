@@ -57,10 +57,9 @@ def gather(items: list[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def add_up(tensor: Tensor) -> None:
     """Replace the tensor with its sum over the processes."""
     if count() > 1:
         reachable = tensor.cpu() if tensor.is_mps else tensor  # gloo takes no MPS tensor
         dist.all_reduce(reachable)
         tensor.copy_(reachable)
-    return tensor

@@ -7,13 +7,13 @@ from typing import Any
 
 from ..batch import Ids
 from ..config import Config
-from ..errors import UserError
+from ..errors import UserError, read_json
 from ..model import Architecture, Model
 from ..sampler import Completions
 from ..task import Completion, Example, Score, Task
 from ..task.loader import with_system
 from ..task.scoring import checked_scores
-from .adapters import load_adapters, made_for
+from .adapters import CONFIG, load_adapters
 from .device import DTYPES
 from .fast_sampler import FastSampler
 from .huggingface import load_model
@@ -71,8 +71,9 @@ class Setup:
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
         """A run's model/; or `base` with the run's adapters, since rounding merged weights to bf16 loses more."""
         adapters = folder.with_name("adapter")
-        model, revision = made_for(adapters) if adapters.is_dir() else ("", "")
-        if revision == self.config.revision and (model == self.config.model or revision is None):  # a folder may move
+        made_for = read_json(adapters / CONFIG) if adapters.is_dir() else {}
+        same_revision = made_for and made_for["revision"] == self.config.revision  # None for a folder, which may move
+        if same_revision and (not self.config.revision or made_for["base_model_name_or_path"] == self.config.model):
             return load_adapters(base or self.load(self.base), self.base, adapters)
         return self.load(folder)
 

@@ -22,7 +22,7 @@ from ..task import Example, Score
 from ..task.scoring import means, top_answer_share
 from .audit import best_constant
 from .comparison import both_correct, change, describe
-from .general import general_task
+from .general import GeneralAbility
 from .record import Record, fingerprint
 from .retry import RETRIES, checked_answers, vote
 from .stats import interval
@@ -39,7 +39,8 @@ class Evaluation:
         self.folder: Path | None = None
         self.trained_on: set[str] = set()
         config, self.general = setup.config, None
-        if (task := general_task(config)) and setup.tokenizer.template:
+        if config.general != "none" and setup.tokenizer.template:
+            task = GeneralAbility(replace(config, columns={}))
             config = replace(config, max_new_tokens=task.max_new_tokens, samples=0, retry=False)
             config = replace(config, answer_opening="", stop_text="")
             self.general = replace(setup, config=config, task=task).with_splits(task.splits())

@@ -1,10 +1,8 @@
 """General ability: short items that code can check and that no task trains on."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from ..config import Config
 from ..task import Example, Score, Task
 from ..task.data import Row
 
@@ -49,7 +47,3 @@ class GeneralAbility(Task):
             metrics = {"json_or_sql_rate": float(structured), **by_kind}
             scores.append(Score(None, "wrong" if reason else "correct", reason, metrics))
         return scores
-
-
-def general_task(config: Config) -> GeneralAbility | None:
-    return None if config.general == "none" else GeneralAbility(replace(config, columns={}))

@@ -1,7 +1,8 @@
 """Several runs -> one row for each setting, and whether it differs from the first by more than rows and seeds do."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -57,12 +58,7 @@ class Run:
         return reworded and [Path(a["source"]).name for a in ours] == [Path(b["source"]).name for b in theirs]
 
 
-@dataclass
-class Pool:
-    """Runs that differ only in their seed."""
-
-    runs: list[Run] = field(default_factory=list)
-    name: str = ""
+Pools = dict[str, list[Run]]  # by name, the runs that differ only in their seed
 
 
 def read_run(folder: Path) -> Run:
@@ -87,75 +83,72 @@ def spelt(value: Any) -> str:
     return ",".join(map(spelt, value)) if isinstance(value, list) else repr(value).strip("'")
 
 
-def pooled(folders: list[Path]) -> list[Pool]:
+def pooled(folders: list[Path]) -> Pools:
     """Two runs with the same settings and seed must differ in something unrecorded, so they are kept apart."""
-    pools: list[Pool] = []
+    pools: list[list[Run]] = []
     for run in map(read_run, dict.fromkeys(folders)):
-        alike = (p for p in pools if p.runs[0].settings == run.settings and all(r.seed != run.seed for r in p.runs))
+        alike = (pool for pool in pools if all(r.settings == run.settings and r.seed != run.seed for r in pool))
         if pool := next(alike, None):
-            pool.runs.append(run)
+            pool.append(run)
         else:
-            pools.append(Pool([run]))
+            pools.append([run])
     keys: list[str] = []  # as few as tell the pools apart
     for key in (*FIRST_NAMED, *differing(pools)):
         if len({label(pool, [*keys, key]) for pool in pools}) > len({label(pool, keys) for pool in pools}):
             keys.append(key)
     names = [label(pool, keys) for pool in pools]
-    for pool, name in zip(pools, names, strict=True):
-        fits = name and names.count(name) == 1 and len(name) <= NAME_WIDTH
-        pool.name = name if fits else str(pool.runs[0].folder)[-NAME_WIDTH:]
-    return pools
+    fitting = {name for name in names if 0 < len(name) <= NAME_WIDTH and names.count(name) == 1}
+    return {name if name in fitting else str(pool[0].folder): pool for name, pool in zip(names, pools, strict=True)}
 
 
-def differing(pools: list[Pool]) -> list[str]:
-    settings = [pool.runs[0].settings for pool in pools]
+def differing(pools: Iterable[list[Run]]) -> list[str]:
+    settings = [pool[0].settings for pool in pools]
     return [key for key in {k: 0 for s in settings for k in s} if len({s.get(key) for s in settings}) > 1]
 
 
-def label(pool: Pool, keys: list[str]) -> str:
-    return " ".join(f"{key}={pool.runs[0].settings.get(key, 'default')}" for key in keys)
+def label(pool: list[Run], keys: list[str]) -> str:
+    return " ".join(f"{key}={pool[0].settings.get(key, 'default')}" for key in keys)
 
 
-def legend(pools: list[Pool]) -> list[str]:
-    return [
-        f"{p.name}: {', '.join(str(r.folder) for r in p.runs)}. {label(p, differing(pools))}".strip() for p in pools
-    ]
+def legend(pools: Pools) -> list[str]:
+    keys = differing(pools.values())
+    return [f"{name}: {', '.join(str(r.folder) for r in p)}. {label(p, keys)}".strip() for name, p in pools.items()]
 
 
-def compared(pools: list[Pool], section: str) -> tuple[list[list[str]], list[str]]:
+def compared(pools: Pools, section: str) -> tuple[list[list[str]], list[str]]:
     """A table of one section, and what it shows in sentences."""
-    pools = [Pool(runs, pool.name) for pool in pools if (runs := [r for r in pool.runs if r.rows(section)])]
-    first = pools[0]
-    measure, notes = first.runs[0].measure(section), []
+    pools = {name: runs for name, pool in pools.items() if (runs := [run for run in pool if run.rows(section)])}
+    first_name, first = next(iter(pools.items()))
+    measure, notes = first[0].measure(section), []
     table = [["setting", "seeds", "untrained", "trained ± spread", "less the first [95%]", ""]]
-    for pool in pools:
-        own = pool.runs[0].measure(section)
-        before, after = ([fmean(run.values(section, side)) for run in pool.runs] for side in ("before", "after"))
+    for name, pool in pools.items():
+        own = pool[0].measure(section)
+        before, after = ([fmean(run.values(section, side)) for run in pool] for side in ("before", "after"))
         spread = f" ± {number(own, stdev(after))}" if len(after) > 1 else ""
-        cells = [pool.name, str(len(after)), number(own, fmean(before)), number(own, fmean(after)) + spread]
-        if not all(run.took_same_test(first.runs[0], section) for run in (*first.runs, *pool.runs)):
+        cells = [name, str(len(after)), number(own, fmean(before)), number(own, fmean(after)) + spread]
+        if not all(run.took_same_test(first[0], section) for run in (*first, *pool)):
             table.append([*cells, "", "not ranked"])
             notes.append(ADVICE)
         elif pool is first:
             table.append([*cells, "", ""])
         else:
-            ours, theirs = ([run.values(section) for run in p.runs] for p in (pool, first))
+            ours, theirs = ([run.values(section) for run in p] for p in (pool, first))
             difference, low, high = difference_over_seeds(ours, theirs, comparisons=len(pools) - 1)
             form = "+.1%" if measure == "accuracy" else "+.3g"
             verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
             if min(len(ours), len(theirs)) < 2:
                 verdict, note = "needs seeds", "With one seed, an interval covers the rows alone. Run two more seeds."
             elif verdict == "within noise":
-                note = f"{pool.name} and {first.name} differ by no more than rows and seeds do."
+                note = f"{name} and {first_name} differ by no more than rows and seeds do."
             else:
-                note = f"{pool.name} is {verdict} than {first.name}."
+                note = f"{name} is {verdict} than {first_name}."
             table.append([*cells, f"{difference:{form}} [{low:{form}}, {high:{form}}]", verdict])
             notes.append(note)
-    if any(run.results[section].get("trained_on") for pool in pools for run in pool.runs):
+    if any(run.results[section].get("trained_on") for pool in pools.values() for run in pool):
         notes.append("NOT HELD OUT: some of these rows are training rows.")
-    return table, [f"{section}: {measure} on {len(first.runs[0].rows(section))} rows", *dict.fromkeys(notes)]
+    return table, [f"{section}: {measure} on {len(first[0].rows(section))} rows", *dict.fromkeys(notes)]
 
 
-def comparisons(pools: list[Pool]) -> dict[str, tuple[list[list[str]], list[str]]]:
-    names = {name: 0 for pool in pools for run in pool.runs for name in run.results if run.rows(name)}
+def comparisons(pools: Pools) -> dict[str, tuple[list[list[str]], list[str]]]:
+    names = {name: 0 for pool in pools.values() for run in pool for name in run.results if run.rows(name)}
     return {name: compared(pools, name) for name in names}

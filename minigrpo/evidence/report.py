@@ -27,8 +27,8 @@ def write_report(folders: list[Path], path: Path) -> Path:
     parts: list[dict[str, Any]]
     if len(folders) > 1:
         pools = pooled(folders)
-        title, notes = " and ".join(pool.name for pool in pools), legend(pools)
-        histories = {pool.name: mean_history([run.folder for run in pool.runs]) for pool in pools}
+        title, notes = " and ".join(pools), legend(pools)
+        histories = {name: mean_history([run.folder for run in pool]) for name, pool in pools.items()}
         parts = [
             {"name": sentences[0], "headlines": [(text, {}) for text in sentences[1:]], "table": rows}
             for rows, sentences in comparisons(pools).values()

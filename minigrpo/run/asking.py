@@ -25,18 +25,20 @@ class Assistant:
     def __init__(self, choices: Choices) -> None:
         record = choices.record
         if record and not record.settings["lora_rank"]:  # only adapters need the base model
-            choices, record = Choices(replace(choices.config, model=str(record.model)), choices.file, record), None
+            choices = replace(choices, config=replace(choices.config, model=str(record.model)))
         self.setup = setup = prepare(choices, "ask")
         blank = setup.asked("?")  # a mistake in the task's settings shows before the model loads
-        if record:
+        if record and record.settings["lora_rank"]:
             check_base(record, setup.base)
-        model = setup.load_trained(record.model) if record else setup.load(setup.base)
+            model = setup.load_trained(record.model)
+        else:
+            model = setup.load(setup.base)
         model = with_matrices(model, prepacked)  # once for all questions, since these weights do not change
         self.sampler = setup.sampler(model, 0.0, longest_prompt=setup.config.max_prompt_tokens)
-        if not self.too_long(blank):  # computes what every prompt begins with, such as the schema
+        if not self.length_problem(blank):  # computes what every prompt begins with, such as the schema
             self.sampler.remember(setup.encode(blank))
 
-    def too_long(self, example: Example) -> str:
+    def length_problem(self, example: Example) -> str:
         return "".join(e.left_out for e in self.setup.with_splits({"": [example]}).left_out[""])
 
     def ask(self, question: str) -> Answer:
@@ -44,7 +46,7 @@ class Assistant:
         if not question.strip():
             return Answer(None, "the question is empty")
         setup, example = self.setup, self.setup.asked(question.encode(errors="replace").decode())
-        if problem := self.too_long(example):
+        if problem := self.length_problem(example):
             return Answer(None, problem)
         (greedy,) = checked_answers(setup, [example], self.draw(example, 0.0, 1))
         if greedy.ok:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..backend.files import commit
+from ..backend.files import drafted
 from ..backend.huggingface import save_file
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
@@ -33,26 +33,24 @@ def last_step(folder: Path) -> int:
 
 def check_space(folder: Path, setup: Setup, on_the_way: bool) -> None:
     """A checkpoint is three copies of what is trained, and its successor is whole before it goes. Then model/."""
-    config, (model, adapters) = setup.config, setup.footprint().parameters()
-    saves_twice = on_the_way or 0 < config.save_every < config.steps
-    overlap = saves_twice and not (folder / STATE).exists()
+    config, (parameters, in_adapters) = setup.config, setup.footprint().parameters()
+    model_bytes, checkpoint_bytes = 4 * parameters, 3 * 4 * (in_adapters or parameters)
     stages = 2 if config.warm_start and not (on_the_way or (folder / "warm").exists()) else 1
-    needed = 4 * (3 * (adapters or model) * (stages + overlap) + model * stages)
+    needed = stages * (checkpoint_bytes + model_bytes)
+    saves_twice = on_the_way or 0 < config.save_every < config.steps
+    if saves_twice and not (folder / STATE).exists():
+        needed += checkpoint_bytes
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise UserError(f"{folder} has {free / 1e9:.1f} GB free, and saving needs {needed / 1e9:.1f} GB; see --out")
 
 
 def save(folder: Path, optimizer: Optimizer, step: int) -> None:
-    drafts = folder / "checkpoint" / "partial"
     try:
-        drafts.mkdir(parents=True, exist_ok=True)
-        save_file(optimizer.state(), drafts / "state", metadata={"format": str(FORMAT), "step": str(step)})
-        commit(drafts / "state", folder / STATE)
+        with drafted(folder / STATE.parent) as draft:
+            save_file(optimizer.state(), draft / STATE.name, metadata={"format": str(FORMAT), "step": str(step)})
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot save step {step} in {folder}, whose last checkpoint is unharmed: {error}") from error
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def restore(folder: Path, optimizer: Optimizer, stand_ins: dict[str, str]) -> None:

@@ -10,20 +10,20 @@ from ..task.scoring import checked
 from ..trainer import Group, Trainer, sample_and_score
 
 Collect = Callable[[Setup, Trainer, int], list[Group]]  # the step's number -> this process's groups
+ROUND_SEEDS = 2**40  # so far apart, a further round has prompts and draws that are no other run's
 
 
-def resampled_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:
-    """DAPO's dynamic sampling: while some groups are flat, draw another round, whose teaching groups replace them."""
+def step_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:
+    """The groups of all processes. With `resample`, those of further rounds replace the flat ones, as in DAPO."""
     config, groups = trainer.config, checked_groups(collect, setup, trainer, step)
     for turn in range(1, config.resample + 1):
         flat = [g for g, group in enumerate(groups) if group.flat]
         if not any(processes.gather([len(flat)])):
             break
-        seed = config.seed + turn * 2**40  # other prompts and draws, and no other run's
-        again = replace(trainer, config=replace(config, seed=seed))
+        again = replace(trainer, config=replace(config, seed=config.seed + turn * ROUND_SEEDS))
         fresh = [group for group in checked_groups(collect, setup, again, step) if not group.flat]
         for g, group in zip(flat, fresh, strict=False):
-            groups[g] = replace(group, replaces=groups[g])
+            groups[g] = replace(group, first_drawn=groups[g])
     groups = processes.gather(groups)  # every process needs all of them, for the weights of the loss
     scores = [score for group in groups for score in group.scores]
     if all(score.reward is None for score in scores):

@@ -56,11 +56,11 @@ def audit_reward(choices: Choices) -> int:
 def evaluate(choices: Choices) -> int:
     """Only a flag's `out` and `eval_examples` count here: those of a file are meant for training."""
     flags, record = vars(choices.config), choices.record
-    run = record.model.parent if record else None
+    run = record.model.parent if record else None  # one with no model is refused
     folder = Path(flags["out"]) if "out" in flags else run
     if flags.get("eval_examples") == 0:
         raise UserError("--eval-examples 0 leaves nothing to evaluate; without the flag, every row is used")
-    if folder and folder != run and (folder / "config.yaml").exists():
+    if folder and (folder / "config.yaml").exists() and not (run and folder.samefile(run)):
         raise UserError(f"--out {folder} is the folder of another run")
     if "data" in flags and "eval_data" not in flags:
         choices = replace(choices, config=replace(choices.config, data="", eval_data=flags["data"]))
@@ -104,9 +104,10 @@ def shown(answer: Answer) -> str:
         return answer.answer
     cells = [["NULL" if value is None else str(value) for value in row] for row in answer.rows[:SHOWN_ROWS]]
     lines = [[" ".join(cell.split()) for cell in row] for row in (answer.columns, *cells)]
-    table = aligned([[cell[:SHOWN_WIDTH] + "…" * (len(cell) > SHOWN_WIDTH) for cell in row] for row in lines])
-    count = f"the first {len(cells)} of " * (len(answer.rows) > len(cells)) + f"{len(answer.rows)} row"
-    notes = "; ".join(filter(None, [count + "s" * (len(answer.rows) != 1), answer.reason]))
+    table = aligned([[cell[:SHOWN_WIDTH] + "…" if len(cell) > SHOWN_WIDTH else cell for cell in row] for row in lines])
+    count = "1 row" if len(answer.rows) == 1 else f"{len(answer.rows)} rows"
+    count = f"the first {SHOWN_ROWS} of {count}" if len(answer.rows) > SHOWN_ROWS else count
+    notes = f"{count}; {answer.reason}" if answer.reason else count
     return f"{answer.answer}\n{table}\n({notes})\n"
 
 

@@ -1,17 +1,17 @@
 """The main stage: builds the `Trainer` of trainer.py, and turns each of its steps into lines for the logs."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, pstdev
+from typing import Any
 
 from ..backend.adapters import adapted
-from ..backend.device import DTYPES
+from ..backend.device import DTYPES, clock
 from ..backend.huggingface import load_model
-from ..backend.meters import Stopwatch
-from ..backend.optimizer import Optimizer, Schedule
+from ..backend.optimizer import Optimizer, scheduled
 from ..backend.setup import Setup
 from ..evidence.evaluate import Evaluation
 from ..grpo import ALGORITHMS, Advantages, PolicyLoss
@@ -19,7 +19,7 @@ from ..model import Model
 from ..task.scoring import means, top_answer_share
 from ..trainer import Step, Trainer
 from .alerts import alerts
-from .collecting import Collect, resampled_groups
+from .collecting import Collect, step_groups
 from .log import Entry, Line
 from .stepping import Stage
 
@@ -49,12 +49,12 @@ def build_trainer(
         setup.encode,
         setup.score,
         setup.ended,
-        collect=partial(resampled_groups, collect, setup),
+        collect=partial(step_groups, collect, setup),
         policy=policy,
         reference=reference if c.beta else None,
         sampler=setup.sampler(policy, c.temperature, longest_prompt=setup.longest_prompt, compile=c.compile),
         optimizer=optimizer,
-        learning_rate=Schedule(c.learning_rate, c.warmup_steps, c.steps if c.schedule == "linear" else None),
+        learning_rate=partial(scheduled, c.learning_rate, c.warmup_steps, c.steps if c.schedule == "linear" else None),
     )
 
 
@@ -65,35 +65,50 @@ def grpo_stage(setup: Setup, trainer: Trainer, evaluation: Evaluation | None, ru
     def steps(first: int) -> Iterator[Entry]:
         return (Entry(metrics(step, setup), samples(step, setup)) for step in timed_steps(trainer, first))
 
-    def glance(step: int) -> Line:
+    def held_out(step: int) -> Line:
         return evaluation.glance(trainer.policy) if evaluation and c.eval_every and step % c.eval_every == 0 else {}
 
-    watch = partial(alerts, could_warm_start=could_warm_start, shown=c.validation)
     return Stage(
-        "step", run, c.steps, steps, "learning_rate", ["reward", "kl", *c.validation], c.trackers, glance, watch
+        unit="step",
+        folder=run,
+        length=c.steps,
+        steps=steps,
+        rate_setting="learning_rate",
+        shown=["reward", "kl", *c.validation],
+        trackers=c.trackers,
+        held_out=held_out,
+        alerts=partial(alerts, could_warm_start=could_warm_start, shown=c.validation),
     )
 
 
 def timed_steps(trainer: Trainer, first: int) -> Iterator[Step]:
-    """The trainer's steps, with their rate and their times. What is neither sampling nor scoring is learning."""
-    stopwatch = Stopwatch()
-    collect, score = stopwatch.timing("sample")(trainer.collect), stopwatch.timing("score")(trainer.score)
+    """The trainer's steps, with their rate and their times."""
+    seconds: dict[str, float] = defaultdict(float)
+
+    def timed(part: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        started = clock()
+        result = function(*arguments)
+        seconds[part] += clock() - started
+        return result
+
+    collect, score = partial(timed, "collect", trainer.collect), partial(timed, "score", trainer.score)
     steps = replace(trainer, collect=collect, score=score).steps(first)
-    while step := stopwatch.timing("learn")(next)(steps, None):
-        yield replace(
-            step, metrics=step.metrics | stopwatch.lap() | {"learning_rate": trainer.learning_rate(step.number)}
-        )
+    while step := timed("step", next, steps, None):
+        times = {"sample_seconds": seconds["collect"] - seconds["score"], "score_seconds": seconds["score"]}
+        times |= {"learn_seconds": seconds["step"] - seconds["collect"], "seconds": seconds["step"]}
+        seconds.clear()
+        yield replace(step, metrics=step.metrics | times | {"learning_rate": trainer.learning_rate(step.number)})
 
 
 def metrics(step: Step, setup: Setup) -> Line:
-    drawn = [group.replaces or group for group in step.groups]  # resampling must not bias the policy's measures
+    drawn = [group.first_drawn or group for group in step.groups]  # resampling must not bias the policy's measures
     scores = [score for group in drawn for score in group.scores]
     completions = [ids for group in drawn for ids in group.completions]
     verdicts = Counter(score.verdict for score in scores if score.verdict)
     own = step.metrics | {
         "reward_std": pstdev([score.reward for score in scores if score.reward is not None] or [0.0]),
         "flat_share": fmean(group.flat for group in step.groups),
-        "replaced_share": fmean(group.replaces is not None for group in step.groups),
+        "replaced_share": fmean(group.first_drawn is not None for group in step.groups),
         "all_wrong_share": fmean(all(s.verdict not in ("correct", "") for s in group.scores) for group in drawn),
         "completion_length": fmean(map(len, completions)),
         "cut_off_share": 1 - fmean(map(setup.ended, completions)),

@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..backend.files import append_lines, flush
 from ..config import Config, every_setting
 from ..errors import UserError
 
@@ -24,17 +23,6 @@ class Entry:
 
     metrics: Line
     samples: list[Line]
-
-
-def append(folder: Path, entry: Entry) -> None:
-    append_lines(folder / SAMPLES, entry.samples)
-    append_lines(folder / METRICS, [entry.metrics])
-
-
-def secure(folder: Path) -> None:
-    """The logs must never end before the checkpoint, whatever cuts the power."""
-    flush(folder / SAMPLES)
-    flush(folder / METRICS)
 
 
 def rewind(folder: Path, step: int) -> None:

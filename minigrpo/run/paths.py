@@ -53,7 +53,8 @@ def relocated(record: Record) -> Settings:
             return path
         tails = [Path(*Path(path).parts[start:]) for start in range(1, len(Path(path).parts))]
         nearby = [str(folder / tail) for tail in tails for folder in (*here.parents, Path.cwd())]
-        place = next(filter(os.path.exists, [*[moved_along(path)] * own_project, path, *nearby]), path)
+        likeliest = [moved_along(path), path] if own_project else [path]
+        place = next(filter(os.path.exists, likeliest + nearby), path)
         if place != path:
             say(f"using {place} for {path}")
         return place

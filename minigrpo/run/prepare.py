@@ -21,8 +21,8 @@ from .settings import Choices, configured, merged
 def prepare(choices: Choices, use: Literal["train", "evaluate", "ask"] = "train", task: Task | None = None) -> Setup:
     """Resolve the settings, read the rows that the `use` needs, find the model, and fit the job to the memory."""
     layers, record = choices.layers(), choices.record
-    typed = merged(layers[1:] if record else layers)
-    if record and "device" not in typed:
+    given = merged(layers[1:] if record else layers)
+    if record and "device" not in given:
         layers.append({"device": device_for(layers[0].get("device"))})
     task = configured(layers, task, machine_layers, trains=use == "train")
     config = task.config
@@ -40,13 +40,12 @@ def prepare(choices: Choices, use: Literal["train", "evaluate", "ask"] = "train"
     if use == "ask":
         return setup
 
-    plain = (
-        e for examples in splits.values() for e in examples if isinstance(e.messages, str) and not config.raw_prompts
-    )
-    if marked := next((e for e in plain if setup.tokenizer.special_pattern.search(e.text)), None):
-        say(f"warning: {marked.source} holds special tokens, which are read as ordinary text; see --raw-prompts.")
+    plain = (example for examples in splits.values() for example in examples if isinstance(example.messages, str))
+    marked = (example for example in plain if setup.tokenizer.special_pattern.search(example.text))
+    if not config.raw_prompts and (example := next(marked, None)):
+        say(f"warning: {example.source} holds special tokens, which are read as ordinary text; see --raw-prompts.")
     require_rows(setup, ["train"] if use == "train" else list(splits), use)
-    budget = plan(setup.footprint(), training=use == "train", may_lower=use != "train" or "token_budget" not in typed)
+    budget = plan(setup.footprint(), training=use == "train", may_lower=use != "train" or "token_budget" not in given)
     return replace(setup, config=replace(config, token_budget=budget))
 
 

@@ -73,7 +73,7 @@ def as_begun(record: Record, examples: list[Example]) -> list[Example]:
 def check_resume(record: Record, setup: Setup, functions: Collection[str]) -> None:
     config = setup.config
     now = every_setting(config)
-    then = now | own_bounds(config) | record.settings
+    then = now | own_bounds(config) | record.settings  # a bound that the record leaves null is the algorithm's
     fixed = placeless(then)
     for key, value in placeless(now).items():
         if key not in FREE and value != fixed[key]:

@@ -2,6 +2,7 @@
 
     field's default  <  machine  <  algorithm  <  task  <  a run's record  <  file  <  flags
 
+Just below the task's recipe lie the usual learning rates, for adapters or for all weights. `resolve` joins them all.
 Nothing here needs torch. The two layers that do, the machine's and the algorithm's, come from prepare.py.
 """
 
@@ -31,9 +32,9 @@ DEPENDANTS = {
     "task": ("reward", "answer_opening", "stop_text", *RATES),
     "device": ("precision", "token_budget"),
 }
-TYPED = ("algorithm", "model", "lora_rank")  # only these also drop what the user typed
+ALWAYS_DROP = ("algorithm", "model", "lora_rank")  # the others drop only what a task or a stored config gave
 # What counts as a change, where not every difference does
-ESSENCE: dict[str, Callable[[Any], object]] = {
+COMPARED_BY: dict[str, Callable[[Any], object]] = {
     "lora_rank": bool,
     "task": lambda name: Path(name or "").stem,
     "device": lambda name: name.partition(":")[0],
@@ -67,9 +68,9 @@ def configured(
     if task is None:
         kind = task_class(Config(**merged(layers)))
         task = kind(resolve(layers, kind, machine))
-    elif own := getattr(task, "config", None):  # a task that the user built brings its rows, and has read its options
-        rows = {key: getattr(own, key) for key in ("task", "data", "eval_data", "db", "holdout", "columns")}
-        layers = [{key: rows[key] for key in rows.keys() & vars(own)}, *layers, {"reward": own.reward}]
+    elif built_with := getattr(task, "config", None):  # the user's own task brings its rows, and has read its options
+        rows = vars(built_with).keys() & {"task", "data", "eval_data", "db", "holdout", "columns"}
+        layers = [{key: getattr(built_with, key) for key in rows}, *layers, {"reward": built_with.reward}]
     if trains and has_doubtful_rate(merged(layers), task):
         rate, rank = merged(layers)["learning_rate"], task.recipe["lora_rank"]
         raise UserError(
@@ -84,24 +85,25 @@ def resolve(layers: list[Settings], task: Task | type[Task], machine: Machine) -
     # A layer that names no rank was written for the task's own, unless its rate puts that in doubt.
     layers = [{"lora_rank": task.recipe.get("lora_rank", 0)}, *layers]
     rank = merged(layers)["lora_rank"]
-    chosen = merged([{"lora_rank": rank} | layer if has_doubtful_rate(layer, task) else layer for layer in layers])
+    from_user = merged([{"lora_rank": rank} | layer if has_doubtful_rate(layer, task) else layer for layer in layers])
 
-    own = task_layer(task, rank)
-    usual = machine(own | chosen)
-    if usual.get("device", "cpu") != "cpu":  # a task's sizes are for a CPU
-        own = without(own, ("prompts_per_step", "token_budget"))
-    in_fp32 = usual.get("precision", "fp32") == "fp32"
+    from_task = task_layer(task, rank)
+    from_machine = machine(from_task | from_user)
+    if from_machine.get("device", "cpu") != "cpu":  # a task's sizes are for a CPU
+        from_task = without(from_task, ("prompts_per_step", "token_budget"))
+    in_fp32 = from_machine.get("precision", "fp32") == "fp32"
     rates = ADAPTER_RATES if rank else {"learning_rate": (in_fp32 and task.fp32_learning_rate) or task.learning_rate}
 
-    settings: Settings = usual | rates | merged([own, chosen], (*TYPED, "answer_opening"))
-    settings = {key: value for key, value in settings.items() if not isinstance(value, property)}  # not built yet
+    settings: Settings = from_machine | rates | merged([from_task, from_user], (*ALWAYS_DROP, "answer_opening"))
+    # On a task's class, a default that is a property has no value yet.
+    settings = {key: value for key, value in settings.items() if not isinstance(value, property)}
     if name := settings.get("task") or settings.get("reward", {}).get("parser"):
         settings["task"] = str(task_file(name) or name)
     return Config(**with_paths(settings, absolute))
 
 
 def task_layer(task: Task | type[Task], rank: int) -> Settings:
-    """A recipe that names a rank is for that way of training alone. Any other is for both, but for its rates."""
+    """A recipe with a rank is for that way of training alone. With none it is for both, and its rates for adapters."""
     recipe = checked_settings(task.recipe)
     if bool(recipe.get("lora_rank", rank)) != bool(rank):
         recipe = {}
@@ -121,7 +123,7 @@ def has_doubtful_rate(settings: Settings, task: Task | type[Task]) -> bool:
 def carried_over(layer: Settings, later: Settings, machine: Machine) -> Settings:
     """What is left of a stored config. With another task or way of training, only what its user chose is."""
     dropped = dependants(layer, later, DEPENDANTS) if is_stored(layer) else set()
-    if "learning_rate" in dropped:
+    if "learning_rate" in dropped:  # so the task or the way of training has changed
         try:
             kind = task_class(Config(**layer))
         except UserError:  # its file is gone, or it was built in Python
@@ -132,7 +134,7 @@ def carried_over(layer: Settings, later: Settings, machine: Machine) -> Settings
     return without(layer, dropped)
 
 
-def merged(layers: list[Settings], watched: Collection[str] = TYPED) -> Settings:
+def merged(layers: list[Settings], watched: Collection[str] = ALWAYS_DROP) -> Settings:
     """Later layers win. A mapping, such as the reward's options, is merged key by key."""
     settings: Settings = {}
     for layer in layers:
@@ -145,8 +147,8 @@ def dependants(earlier: Settings, later: Settings, watched: Collection[str]) -> 
     """The settings that depend on a `watched` one which `later` changes."""
     dropped: set[str] = set()
     for key in later.keys() & watched:
-        essence = ESSENCE.get(key, str)
-        if essence(later[key]) != essence(earlier.get(key, getattr(Config, key))):
+        compared = COMPARED_BY.get(key, str)
+        if compared(later[key]) != compared(earlier.get(key, getattr(Config, key))):
             dropped |= set(DEPENDANTS[key])
     return dropped
 

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from ..backend import processes
 from ..backend.adapters import save_adapters, save_merged
-from ..backend.allocator import own_heap
-from ..backend.files import read_lines
+from ..backend.allocator import trim_heap
+from ..backend.files import append_lines, flush, read_lines
 from ..backend.huggingface import save_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
@@ -37,7 +37,7 @@ class Stage:
     rate_setting: str
     shown: Sequence[str]  # the metrics beside its progress bar
     trackers: Sequence[str] = ()
-    glance: Callable[[int], Line] = lambda step: {}  # held-out measures to add to this step's metrics
+    held_out: Callable[[int], Line] = lambda step: {}  # measures to add to this step's metrics
     alerts: Callable[[list[Line]], Iterable[str]] = lambda history: ()
 
 
@@ -63,21 +63,18 @@ class Loop:
             except BaseException as error:
                 failure = error
                 traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
-            if processes.leads() and self.is_whole() and (self.done or not self.stage.length):
+            has_result = self.done or not self.stage.length  # `--steps 0` still exports the warm model
+            if processes.leads() and has_result and self.is_whole():
                 self.save_and_export()
-            stopped = stop.is_set()
-            # Nobody leaves before the leader has saved: torchrun would end it. Any other failure may be one process's.
-            if failure is None or isinstance(failure, UserError):
-                with suppress(RuntimeError):  # the others have abandoned a step, and left
-                    stopped = any(processes.gather([stopped]))
+            stopped = stopped_anywhere(stop, failure)
         others_left = stopped and processes.count() > 1 and isinstance(failure, RuntimeError)
         if failure and not (isinstance(failure, Abandoned) or others_left):
             self.fail(failure, command)
+        # A signal in the last warm step must not begin GRPO. One in GRPO's last step has nothing left to stop.
         is_last_stage = self.stage.folder == self.record.run
         finished = not failure and self.done == self.stage.length and (is_last_stage or not stopped)
         if processes.leads() and not finished:
-            again = how_to_resume(command, self.record.run)
-            say(f"stopped and saved after {self.stage.unit} {self.saved}. To continue: {again}")
+            say(f"stopped. {self.what_is_saved()} To continue: {how_to_resume(command, self.record.run)}")
         return finished
 
     def take_steps(self, stop: Stop, write: Callable[[Entry], None] | None) -> None:
@@ -89,7 +86,7 @@ class Loop:
                 entry = next(steps)
             try:
                 with stop.abandonable(lambda: True):
-                    entry.metrics.update(self.stage.glance(step) if write else {})
+                    entry.metrics.update(self.stage.held_out(step) if write else {})
             except (Exception, Abandoned) as error:  # the step itself is whole, and the others wait for the leader
                 failure = error
             self.done, self.updates = step, self.optimizer.updates
@@ -111,7 +108,8 @@ class Loop:
         bar = stack.enter_context(tqdm(total=stage.length, initial=self.done, unit="step", smoothing=0.1))
 
         def write(entry: Entry) -> None:
-            log.append(folder, entry)
+            append_lines(folder / log.SAMPLES, entry.samples)
+            append_lines(folder / log.METRICS, [entry.metrics])
             history.append(line := entry.metrics)
             for track in trackers:
                 track(line)
@@ -133,7 +131,8 @@ class Loop:
 
     def save(self) -> None:
         set_aside(self.stage.folder)  # its figures are for earlier weights
-        log.secure(self.stage.folder)
+        for name in (log.SAMPLES, log.METRICS):  # they must never end before the checkpoint, whatever cuts the power
+            flush(self.stage.folder / name)
         checkpoint.save(self.stage.folder, self.optimizer, self.done)
         self.saved, self.saved_at = self.done, time.monotonic()
 
@@ -155,14 +154,20 @@ class Loop:
             self.save()
         if config.lora_rank:
             save_adapters(weights, base, folder / "adapter", config.model, config.revision)
-        with own_heap(self.optimizer.model.device):
-            (save_merged if config.lora_rank else save_model)(weights, base, folder / "model")
+        trim_heap()
+        (save_merged if config.lora_rank else save_model)(weights, base, folder / "model")
+        trim_heap()
         write_card(self.setup, folder)
+
+    def what_is_saved(self) -> str:
+        unit = self.stage.unit
+        if self.saved:
+            return f"The run is saved after {unit} {self.saved}."
+        return "The warm start is saved." if checkpoint.last_step(self.record.run / "warm") else f"No {unit} was saved."
 
     def fail(self, failure: BaseException, command: Sequence[str]) -> NoReturn:
         """Raise what ended the run, with what is saved and how to go on."""
-        stage, again = self.stage, how_to_resume(command, self.record.run)
-        saved = f"The run is saved after {stage.unit} {self.saved}." if self.saved else "No step was saved."
+        stage, saved, again = self.stage, self.what_is_saved(), how_to_resume(command, self.record.run)
         if isinstance(failure, Diverged):
             rate = getattr(self.setup.config, stage.rate_setting) / 2
             again = how_to_restart(command, self.record.run, stage.rate_setting, rate)
@@ -175,3 +180,11 @@ class Loop:
             raise UserError(f"{failure}. {saved} To continue: {again}") from failure
         say(f"{saved} To continue: {again}")
         raise failure
+
+
+def stopped_anywhere(stop: Stop, failure: BaseException | None) -> bool:
+    """Whether any process had a signal. Asking keeps them all until the leader has saved, or torchrun would end it."""
+    if failure is None or isinstance(failure, UserError):  # any other failure may be one process's alone
+        with suppress(RuntimeError):  # the others have abandoned a step, and left
+            return any(processes.gather([stop.is_set()]))
+    return stop.is_set()

@@ -69,20 +69,18 @@ def train(
                 raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
             trainer = build_trainer(setup, **given)
             opened = [open_folder(setup, earlier, functions, stack)] if processes.leads() else []
-            (record,) = processes.gather(opened)
-            optimizer, finished = trainer.optimizer, True
+            (record,) = processes.gather(opened)  # the leader tells the others
+            finished = True
             if config.warm_start:
-                finished = Loop(warm_stage(setup, optimizer, warm_examples, record.run), setup, optimizer, record).run(
-                    command
-                )
-                optimizer.forget()
-                if trainer.reference is not None:  # the warm model is GRPO's reference
-                    trainer.reference.load_state_dict(optimizer.weights, strict=False)
+                stage = warm_stage(setup, trainer.optimizer, warm_examples, record.run)
+                finished = Loop(stage, setup, trainer.optimizer, record).run(command)
+                trainer.optimizer.forget()
+                if trainer.reference is not None:  # the warm model is GRPO's reference. Frozen weights are not given
+                    trainer.reference.load_state_dict(trainer.optimizer.weights, strict=False)
             if finished:
-                finished = Loop(grpo_stage(setup, trainer, evaluation, record.run), setup, optimizer, record).run(
-                    command
-                )
-        del trainer, optimizer  # evaluation reads model/ back, and can use their memory
+                stage = grpo_stage(setup, trainer, evaluation, record.run)
+                finished = Loop(stage, setup, trainer.optimizer, record).run(command)
+        del trainer, stage  # evaluation reads model/ back, and can use their memory
         gc.collect()
         if processes.leads():
             conclude(setup, record, evaluation if finished else None)

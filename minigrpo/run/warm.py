@@ -1,13 +1,13 @@
 """The first stage, if there is one: supervised steps on the rows' right answers."""
 
 import math
+import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from ..backend import processes
 from ..backend.device import clock
-from ..backend.optimizer import Optimizer, Schedule
+from ..backend.optimizer import Optimizer, scheduled
 from ..backend.setup import Setup
 from ..batch import Ids, log_probs, pack
 from ..errors import UserError
@@ -19,33 +19,42 @@ from .stepping import Stage
 
 
 def warm_stage(setup: Setup, optimizer: Optimizer, examples: list[Example], run: Path) -> Stage:
-    steps = partial(warm_steps, setup, optimizer, examples)
-    return Stage("warm-start step", run / "warm", setup.config.warm_start, steps, "warm_learning_rate", ["loss"])
+    length = setup.config.warm_start
+
+    def steps(first: int) -> Iterator[Entry]:
+        return (warm_step(setup, optimizer, examples, step) for step in range(first, length + 1))
+
+    return Stage("warm-start step", run / "warm", length, steps, rate_setting="warm_learning_rate", shown=["loss"])
 
 
-def warm_steps(setup: Setup, optimizer: Optimizer, examples: list[Example], first: int) -> Iterator[Entry]:
-    """The loss is the mean of -log policy over the tokens of a step's right answers."""
-    c, policy = setup.config, optimizer.model
-    rate = Schedule(c.warm_learning_rate, min(c.warmup_steps, math.ceil(c.warm_start / 2)), c.warm_start)
-    for step in range(first, c.warm_start + 1):
-        started = clock()
-        chosen = examples_at(examples, step, c.warm_prompts_per_step, c.seed, c.prompts_per_topic)
-        pairs = [(example, right_answer(setup, example)) for example in chosen]
-        tokens = sum(len(answer) for _, answer in pairs)
-        answers = [answer for _, answer in processes.share(pairs)]
-        sequences = [setup.encode(example) + answer[:-1] for example, answer in processes.share(pairs)]
-        losses = []
-        for batch in pack(sequences, c.token_budget, policy.device):
-            loss = -log_probs(policy, batch, answers, temperature=1).sum() / tokens
-            loss.backward()
-            losses.append(loss.item())
-        grad_norm = optimizer.step(rate(step))
+def warm_step(setup: Setup, optimizer: Optimizer, examples: list[Example], step: int) -> Entry:
+    """The loss is the mean of -log policy over the tokens of the step's right answers."""
+    c, policy, started = setup.config, optimizer.model, clock()
+    chosen = examples_at(examples, step, c.warm_prompts_per_step, c.seed, c.prompts_per_topic)
+    pairs = [(example, right_answer(setup, example)) for example in chosen]
+    tokens = sum(len(answer) for _, answer in pairs)
+    answers = [answer for _, answer in processes.share(pairs)]
+    sequences = [setup.encode(example) + answer[:-1] for example, answer in processes.share(pairs)]
+    losses = []
+    for batch in pack(sequences, c.token_budget, policy.device):
+        loss = -log_probs(policy, batch, answers, temperature=1).sum() / tokens
+        loss.backward()
+        losses.append(loss.item())
+    rate = scheduled(c.warm_learning_rate, min(c.warmup_steps, math.ceil(c.warm_start / 2)), c.warm_start, step)
+    grad_norm = optimizer.step(rate)
 
-        metrics = {"step": step, "loss": sum(processes.gather(losses)), "grad_norm": grad_norm}
-        samples = [
-            {"step": step, "source": e.source, "prompt": e.text, "completion": setup.decode(a)} for e, a in pairs
-        ]
-        yield Entry(metrics | {"learning_rate": rate(step), "seconds": clock() - started}, samples)
+    metrics = {"step": step, "loss": sum(processes.gather(losses)), "grad_norm": grad_norm, "learning_rate": rate}
+    samples = [{"step": step, "source": e.source, "prompt": e.text, "completion": setup.decode(a)} for e, a in pairs]
+    return Entry(metrics | {"seconds": clock() - started}, samples)
+
+
+def after_opening(opening: str, answer: str) -> str:
+    """The answer, less its first words if the opening ends in them: "So: SELECT" and "select 1" give " 1"."""
+    opened, words = re.findall(r"\w+|\W", opening.lower()), re.findall(r"\w+|\W", answer)
+    for count in range(len(opened), 0, -1):
+        if opened[-count:] == [word.lower() for word in words[:count]]:
+            return "".join(words[count:])
+    return answer
 
 
 def right_answer(setup: Setup, example: Example) -> Ids:
@@ -53,12 +62,12 @@ def right_answer(setup: Setup, example: Example) -> Ids:
     if not (text := setup.task.right_answer(example)):
         return []
     opening = setup.config.answer_opening
-    said = max(n for n in range(len(opening) + 1) if opening.lower().endswith(text[:n].lower()))
-    if said < len(opening):  # the answer does not begin with it, so the two together may be wrong
-        alone, together = checked_scores(setup.task, [example] * 2, [text, opening + text[said:]])
+    rest = after_opening(opening, text)
+    if opening + rest != text:
+        alone, together = checked_scores(setup.task, [example] * 2, [text, opening + rest])
         if alone.verdict == "correct" and together.verdict != "correct":
             return []
-    ids = setup.tokenizer.continuation(text[said:])
+    ids = setup.tokenizer.continuation(rest)
     return ids if setup.has_stop_text(ids) else ids + setup.tokenizer.closing(example.messages)
 
 

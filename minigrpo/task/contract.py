@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config import Config
 from ..errors import UserError
-from .data import Row, make_row, read_rows
+from .data import Row, read_rows
 
 Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no template
 
@@ -149,7 +149,7 @@ class Task:
     def asked(self, question: str) -> Example:
         """The example for a user's question, built as training's are."""
         if type(self).examples is not Task.examples:
-            return self.examples([make_row({self.text_columns[0]: question}, "the question")])[0]
+            return self.examples([Row({self.text_columns[0]: question}, "the question")])[0]
         return self.like_training(question)
 
     def like_training(self, question: str) -> Example:

@@ -21,8 +21,10 @@ SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 class Row(dict[str, Any]):
     """A row of a data file, and where it stands, for messages."""
 
-    source = ""
-    separator = ","  # of a CSV file; where it is ";", a comma is usually the decimal mark
+    def __init__(self, values: dict[str, Any], source: str, separator: str = ",") -> None:
+        super().__init__(values)
+        self.source = source
+        self.separator = separator  # of a CSV file; where it is ";", a comma is usually the decimal mark
 
     def error(self, problem: object) -> UserError:
         return UserError(f"{self.source}: {problem}")
@@ -74,12 +76,6 @@ class CsvRow(Row):
             if cell[0] in "[{":
                 raise self.error(f"{column} is not valid JSON: {error}") from error
             return cell
-
-
-def make_row(values: dict[str, Any], source: str, kind: type[Row] = Row) -> Row:
-    row = kind(values)
-    row.source = source
-    return row
 
 
 def read_rows(path: Path | str, main: Sequence[str] = (), others: Collection[str] = ()) -> list[Row]:
@@ -170,7 +166,7 @@ def object_rows(items: list[tuple[str, Any]], path: object, columns: dict[str, s
         if (keys := tuple(item)) not in names:
             names[keys] = rename(keys, columns, source)
         if any(value not in (None, "") for value in item.values()):
-            yield make_row(dict(zip(names[keys], item.values(), strict=True)), source)
+            yield Row(dict(zip(names[keys], item.values(), strict=True)), source)
 
 
 def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]) -> Iterator[Row]:
@@ -208,6 +204,4 @@ def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]
             )
         if cells != header:
             values = zip(names, cells + [""] * len(names), strict=False)
-            row = make_row({name: cell or None for name, cell in values if name}, f"{path}, line {line}", CsvRow)
-            row.separator = separator
-            yield row
+            yield CsvRow({name: cell or None for name, cell in values if name}, f"{path}, line {line}", separator)

@@ -10,7 +10,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from minigrpo.task.data import CsvRow, Row, make_row
+from minigrpo.task.data import CsvRow, Row
 
 from .protocol import Field, Place, parse_strict, spell
 from .schemas import alternatives
@@ -93,19 +93,14 @@ class LabelReader:
         place = tuple(errors[0].instance_path)
         here = [error for error in errors if tuple(error.instance_path) == place]
         value: Any = reduce(getitem, place, labels)
-        for reading in readings(value, here, lambda: as_number(row, place, value)):
+        as_cell = Row({spell(place): value}, row.source, row.separator)
+        for reading in readings(value, here, lambda: as_cell.number(spell(place))):
             other = changed(labels, place, reading)
             opened = isinstance(value, str) and isinstance(reading, list | dict)  # its faults are mended next
             if not self.errors(other, place) and (opened or len(self.errors(other)) < len(errors)):
                 return other
         fault = f"{spell(place)} is {value!r:.80}, which no valid answer can match: {here[0].message:.150}"
         raise row.error(fault)
-
-
-def as_number(row: Row, place: Place, text: str) -> Any:
-    cell = make_row({spell(place): text}, row.source)
-    cell.separator = row.separator
-    return cell.number(spell(place))
 
 
 def readings(value: Any, errors: list[Any], number: Callable[[], Any]) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from minigrpo.config import Config, read_options, setting
 from minigrpo.errors import UserError, read_text, say
 from minigrpo.task import Answer, Example, Probes, Score, Task
-from minigrpo.task.data import Row, make_row
+from minigrpo.task.data import Row
 
 from .builtin import generate
 from .databases import Catalogue, Database
@@ -92,7 +92,7 @@ class SqlTask(Task):
     def generated(self) -> dict[str, list[Row]]:
         """The built-in set. It has a seed of its own, so that runs with different seeds take the same test."""
         return {
-            name: [make_row(row, f"built-in {name} row {number}") for number, row in enumerate(rows, 1)]
+            name: [Row(row, f"built-in {name} row {number}") for number, row in enumerate(rows, 1)]
             for name, rows in generate(self.scratch).items()
         }
 
@@ -206,7 +206,7 @@ class SqlTask(Task):
     def asked(self, question: str) -> Example:
         if not self.config.db or len(self.catalogue.files) > 1:
             raise UserError("a question needs --db, the one SQLite file that it is about")
-        row = make_row({"question": question}, "the question")
+        row = Row({"question": question}, "the question")
         text = prompt(row, Question(self.catalogue.find(row), (), "", None, False), self.notes)
         return Example([{"role": "user", "content": text}], row)
 
