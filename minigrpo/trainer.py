@@ -138,7 +138,8 @@ class Trainer:
         weights = weights[kept].flatten().to(device)
         masks = [torch.tensor(tokens, dtype=torch.bool) for g in kept for tokens in trained[g]]
         completions = [ids for g in kept for ids in groups[g].completions]
-        sequences = [groups[g].prompt + ids[:-1] for g in kept for ids in groups[g].completions]  # see `Predictions`
+        # The last token is only predicted, so the model need not read it.
+        sequences = [groups[g].prompt + ids[:-1] for g in kept for ids in groups[g].completions]
 
         for batch in pack(sequences, config.token_budget, device):
             members = list(batch.paths)  # the indices of the completions that it holds

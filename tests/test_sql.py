@@ -141,11 +141,11 @@ def test_a_query_past_a_limit_is_an_error_and_the_next_is_unharmed(shop, limit, 
     ["ATTACH 'new.db' AS n", "VACUUM INTO 'new.db'", "CREATE TEMP TABLE orders (x)", "PRAGMA case_sensitive_like = 1"],
 )
 def test_the_connection_refuses_all_but_reading_even_without_the_parser(shop, statement, monkeypatch, tmp_path):
-    from minigrpo.rewards.sql.sandbox import Limits, guarded
+    from minigrpo.rewards.sql.sandbox import guarded
 
     monkeypatch.chdir(tmp_path)
     with pytest.raises(sqlite3.DatabaseError, match="authoriz"):
-        guarded(shop, Limits(1, 1, 1, 10**6, 2**40)).execute(statement)
+        guarded(shop, 1, 2**20).execute(statement)
     assert not contents(tmp_path)
 
 

@@ -56,7 +56,7 @@ class FastSampler(GroupSampler):
             drop_finished(state)
             texts.find(state)
             fast.step(state, int(state.cursor) + state.token.shape[1])
-        del fast
+        del fast  # so that its matrices are handed back too
         trim_heap()
         return state
 

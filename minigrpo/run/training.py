@@ -75,7 +75,7 @@ def train(
                 stage = warm_stage(setup, trainer.optimizer, warm_examples, record.run)
                 finished = Loop(stage, setup, trainer.optimizer, record).run(command)
                 trainer.optimizer.forget()
-                if trainer.reference is not None:  # the warm model is GRPO's reference. Frozen weights are not given
+                if trainer.reference is not None:  # make it the warm model: only the trained weights differ
                     trainer.reference.load_state_dict(trainer.optimizer.weights, strict=False)
             if finished:
                 stage = grpo_stage(setup, trainer, evaluation, record.run)

@@ -30,13 +30,11 @@ sys.meta_path.append(FolderFinder())
 
 def import_file(path: Path) -> ModuleType:
     """Run a user's Python file. It can import the files beside it, and those of its own package."""
-    if not path.is_file():
-        raise UserError(f"there is no Python file {path}")
     file = path.resolve()
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     package = ".".join([__name__, f"at_{bytes(root).hex()}", *file.parent.relative_to(root).parts])
     spec = importlib.util.spec_from_file_location(f"{package}.{file.stem.replace('.', '_')}", file)
-    if spec is None or spec.loader is None:
+    if not (file.is_file() and spec and spec.loader):
         raise UserError(f"there is no Python file {path}")
     sys.path += [str(file.parent), str(root)]
     try:

@@ -28,8 +28,8 @@ LEAST_STEPS = 200  # a reference counts as taking at least these, since steps ar
 TOLERATED = 1.5  # with `cost: relative`, a query may take this many times the reference's steps for free
 
 
-@dataclass
-class Options:
+@dataclass(frozen=True)
+class Options(Limits):
     """What `reward:` may set."""
 
     design: str = setting("gated", "how the stages add up", choices=("gated", "partial", "sparse", "additive"))
@@ -39,11 +39,6 @@ class Options:
     tables: list[str] = setting((), "the tables that the prompt shows (default: all)")
     questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
     steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
-    max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
-    max_seconds: float = setting(5.0, "or more time", above=0)
-    max_rows: int = setting(200_000, "or returns more rows", least=1)
-    max_value_mb: int = setting(10, "or makes a longer value", least=1, most=2000)
-    max_memory_mb: int = setting(256, "or needs more memory in SQLite, or a quarter of this for its result", least=64)
     workers: int = setting(0, "processes that run queries; 0 is one a core, up to 8", least=0)
     parser: str = setting("sql", "selects this task in an experiment file", choices=("sql",))
 
@@ -81,8 +76,7 @@ class SqlTask(Task):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.options = o = read_options(Options, config)
-        limits = Limits(o.max_steps, o.max_seconds, o.max_rows, o.max_value_mb * 2**20, o.max_memory_mb * 2**20)
-        self.workers = Workers(limits, o.workers)
+        self.workers = Workers(o, o.workers)
         self.referee = Referee(self.workers, o.column_order)
         self.notes = read_text(Path(o.notes)).strip() if o.notes else ""
         self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
@@ -100,9 +94,7 @@ class SqlTask(Task):
     def catalogue(self) -> Catalogue:
         if "://" in (self.config.db or ""):  # the rest of an address may hold a password, so it is not repeated
             kind = str(self.config.db).partition("://")[0]
-            raise UserError(
-                f"--db is a {kind}:// address, but only SQLite is supported; give the path of a SQLite file"
-            )
+            raise UserError(f"--db is a {kind}:// address, but only SQLite is supported; give a SQLite file")
         if self.config.db:
             return Catalogue(Path(self.config.db), self.scratch, self.options.tables, self.config.show_checks)
         if self.config.data or self.config.eval_data:

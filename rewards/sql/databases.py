@@ -59,9 +59,8 @@ class Catalogue:
             path = build(path, self.scratch / "script.sqlite")
         for twin in twins:
             describe(twin)
-        return Database(
-            path.resolve(), tuple(twin.resolve() for twin in twins), describe(path, self.tables, self.checks)
-        )
+        schema = describe(path, self.tables, self.checks)
+        return Database(path.resolve(), tuple(twin.resolve() for twin in twins), schema)
 
 
 def is_database(path: Path) -> bool:

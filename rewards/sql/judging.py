@@ -30,9 +30,8 @@ class Referee:
             return True
         key, workers = (path, question.reference), self.workers
         if question.expected is None and wanted.sort_columns and key not in self.ties:
-            self.ties[key] = find_ties(
-                key[1], wanted.rows, lambda sql: workers.run(path, sql).rows, workers.limits.rows
-            )
+            most = workers.limits.max_rows
+            self.ties[key] = find_ties(question.reference, wanted.rows, lambda sql: workers.run(path, sql).rows, most)
         ties = self.ties.get(key) if question.expected is None else None
         for arranged in [rows] if self.column_order else column_orders(rows, ties.pool if ties else wanted.rows):
             if not difference(arranged, wanted.rows, wanted.sort_columns) or (ties and ties.allow(arranged)):

@@ -10,6 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from minigrpo.config import setting
+
 from . import syntax
 from .databases import connect
 from .decoys import is_plain, spelt_out, typed_columns
@@ -33,11 +35,11 @@ FUNCTIONS = frozenset(
 
 @dataclass(frozen=True)
 class Limits:
-    steps: int
-    seconds: float
-    rows: int
-    value_bytes: int
-    memory_bytes: int
+    max_steps: int = setting(100_000_000, "a query that takes more steps is an error", least=1)
+    max_seconds: float = setting(5.0, "or more time", above=0)
+    max_rows: int = setting(200_000, "or returns more rows", least=1)
+    max_value_mb: int = setting(10, "or makes a longer value", least=1, most=2000)
+    max_memory_mb: int = setting(256, "or needs more memory in SQLite, or a quarter of this for its result", least=64)
 
 
 @dataclass
@@ -65,13 +67,13 @@ def authorize(action: int, first: str | None, second: str | None, *_: str | None
 
 
 @lru_cache(maxsize=32)
-def guarded(path: Path, limits: Limits) -> sqlite3.Connection:
+def guarded(path: Path, value_mb: int, memory_mb: int) -> sqlite3.Connection:
     connection = connect(path)
     connection.execute("PRAGMA temp_store = MEMORY")  # a large sort would otherwise write files
-    connection.execute(f"PRAGMA hard_heap_limit = {limits.memory_bytes}")
+    connection.execute(f"PRAGMA hard_heap_limit = {memory_mb * 2**20}")
     connection.execute("PRAGMA cache_size = -1000")  # kB; the heap limit is for all open databases together
     connection.execute("SELECT * FROM sqlite_master").fetchall()  # or the first query would pay for reading the schema
-    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.value_bytes)
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, value_mb * 2**20)
     connection.set_authorizer(authorize)
     return connection
 
@@ -91,13 +93,13 @@ def run(path: Path, sql: str, limits: Limits) -> Outcome:
         return Outcome(parsed=False, error=str(error))
     outcome = Outcome(broken=broken, literals=literals)
     try:
-        outcome.names = names = execute(guarded(path, limits), sql, limits, outcome)
+        outcome.names = names = execute(guarded(path, limits.max_value_mb, limits.max_memory_mb), sql, limits, outcome)
         outcome.sort_columns = syntax.sort_columns(tree, names)
         outcome.typed = [] if plain else typed_columns(path, tree, outcome.rows)
     except MemoryError:
-        outcome.error = f"needs more than {limits.memory_bytes // 2**20} MB of memory"
+        outcome.error = f"needs more than {limits.max_memory_mb} MB of memory"
     except (sqlite3.Error, OSError, ValueError, RecursionError) as error:
-        outcome.error = f"more than {limits.steps} steps" if outcome.steps > limits.steps else str(error)[:200]
+        outcome.error = f"more than {limits.max_steps} steps" if outcome.steps > limits.max_steps else str(error)[:200]
     if outcome.error:
         outcome.rows = []
     return outcome
@@ -108,7 +110,7 @@ def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: O
 
     def tick() -> bool:
         outcome.steps += STEPS_PER_TICK
-        return outcome.steps > limits.steps
+        return outcome.steps > limits.max_steps
 
     def watch(action: int, *names: str | None) -> int:
         if action == sqlite3.SQLITE_READ:
@@ -123,9 +125,9 @@ def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: O
         for row in cursor:
             outcome.rows.append(row)
             size += sum(map(sys.getsizeof, row))
-            if len(outcome.rows) > limits.rows:
-                raise ValueError(f"more than {limits.rows} rows")
-            if size > limits.memory_bytes // 4:  # the result is copied on its way to the trainer
+            if len(outcome.rows) > limits.max_rows:
+                raise ValueError(f"more than {limits.max_rows} rows")
+            if size > limits.max_memory_mb * 2**20 // 4:  # the result is copied on its way to the trainer
                 raise MemoryError
     outcome.seconds = time.perf_counter() - started
     connection.set_progress_handler(None, 0)

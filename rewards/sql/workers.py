@@ -57,7 +57,7 @@ class Workers:
         if thread not in self.processes or self.processes[thread].poll() is not None:
             self.processes[thread] = start()
         process = self.processes[thread]
-        deadline = self.deadlines[process] = time.monotonic() + self.limits.seconds
+        deadline = self.deadlines[process] = time.monotonic() + self.limits.max_seconds
         try:
             pickle.dump((self.snapshots.readable(path), sql, self.limits), process.stdin)
             process.stdin.flush()
@@ -65,7 +65,7 @@ class Workers:
         except (EOFError, OSError, pickle.UnpicklingError):
             stop(self.processes.pop(thread))
             late = time.monotonic() > deadline
-            return Outcome(error=f"took more than {self.limits.seconds:g} s" if late else "it crashed SQLite")
+            return Outcome(error=f"took more than {self.limits.max_seconds:g} s" if late else "it crashed SQLite")
         finally:
             del self.deadlines[process]
 
