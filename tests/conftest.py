@@ -1,4 +1,5 @@
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -8,14 +9,15 @@ import minigrpo
 from minigrpo import Config, cli
 from minigrpo.run.settings import Choices
 
+# At this size threads only wait for each other. Set before torch loads, this reaches child processes too.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random Llama."""
-    import torch
     from tiny import write_model
 
-    torch.set_num_threads(1)  # at this size, threads only wait for each other
     return write_model(tmp_path_factory.mktemp("models") / "tiny")
 
 
