@@ -49,7 +49,7 @@ class MicroBatch:
     """As many completions as fit in memory at once, with all that the loss needs to know about them."""
 
     batch: Batch  # their tokens and their prompts', as the model reads them
-    all_completions: list[Ids]  # of the whole step; `batch` knows which are its own
+    all_completions: list[Ids]  # all that the step learns from; `batch` knows which are its own
     mask: Tensor  # [completions, tokens], for its own: true for the tokens that the loss counts
     advantages: Tensor  # [completions, 1]
     weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the step's completions * its length)

@@ -21,8 +21,7 @@ def test_an_honest_reward_passes_on_a_handful_of_rows(commands, shop_flags):
     assert commands.eval(*shop_flags, "--audit").status == 0
 
 
-def test_partial_credit_passes(commands, shop_flags, monkeypatch):
-    monkeypatch.setattr("minigrpo.run.commands.AUDIT_ROWS", 50)
+def test_partial_credit_passes(commands, shop_flags):
     for flags in (shop_flags, ["--task", "sql"]):
         assert commands.eval(*flags, "--audit", "--reward", "design=partial").status == 0
 

@@ -137,3 +137,8 @@ def test_an_opening_that_no_right_answer_can_follow_is_refused(commands, tiny, t
         tmp_path / "rows.jsonl", [{"ticket": "Hi", "category": "billing", "priority": 1, "action": "reply"}]
     )
     assert "that can begin with 'Sure'" in commands.train(*flags, "--data", data, "--answer-opening", "Sure").err
+
+
+def test_a_failure_in_the_first_grpo_step_says_that_the_warm_start_is_saved(warm):
+    with pytest.raises(UserError, match="The warm start is saved"):
+        train(warm(), collect=lambda *_: [])
