@@ -1,10 +1,12 @@
 """How long the SQL reward takes over 128 completions: python -m benchmarks.scoring
 
 Each batch is 16 built-in questions with 8 distinct completions: right ones, near misses and one that fails to run.
+They are scored with the twin that the set brings, and then on one of its databases alone, which is given twins.
 """
 
 import time
 from statistics import median
+from typing import Any
 
 from minigrpo import Config, Example, Task, load_task
 
@@ -18,16 +20,24 @@ def completions(task: Task, example: Example) -> list[str]:
     return [f"```sql\n{queries[n % len(queries)]} -- {n}\n```" for n in range(ROLLOUTS)]
 
 
-def main() -> None:
-    task = load_task(Config(task="sql"))
-    examples, seconds = task.splits()["train"], []
-    for start in range(0, BATCHES * PROMPTS, PROMPTS):
+def report(name: str, task: Task, examples: list[Example]) -> None:
+    seconds = []
+    for start in range(0, min(len(examples) - PROMPTS + 1, BATCHES * PROMPTS), PROMPTS):
         batch = examples[start : start + PROMPTS]
         texts = [text for example in batch for text in completions(task, example)]
         started = time.perf_counter()
         task.score([example for example in batch for _ in range(ROLLOUTS)], texts)
         seconds.append(time.perf_counter() - started)
-    print(f"{PROMPTS * ROLLOUTS} completions: median {median(seconds):.3f} s, slowest {max(seconds):.3f} s")
+    print(f"{PROMPTS * ROLLOUTS} completions, {name}: median {median(seconds):.3f} s, slowest {max(seconds):.3f} s")
+
+
+def main() -> None:
+    task: Any = load_task(Config(task="sql"))
+    examples = task.splits()["train"]
+    report("a given twin", task, examples)
+    rows = [example.row for example in examples if example.topic == examples[0].topic]
+    lone = load_task(Config(task="sql", db=task.catalogue.find(rows[0]).path))
+    report("a lone database", lone, [example for example in lone.examples(rows) if not example.left_out])
 
 
 if __name__ == "__main__":

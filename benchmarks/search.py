@@ -21,7 +21,7 @@ from minigrpo.evidence.evaluate import Evaluation
 from minigrpo.evidence.record import read_record
 from minigrpo.run.prepare import prepare
 from minigrpo.run.settings import Choices
-from minigrpo.task.contract import hold_out
+from minigrpo.task.holdout import hold_out
 
 PLAN = Path(__file__).with_suffix(".yaml")
 VALIDATION_SHARE, VALIDATION_ROWS = 0.25, 192
@@ -30,7 +30,7 @@ VALIDATION_SHARE, VALIDATION_ROWS = 0.25, 192
 def trial(config: Config) -> dict[str, Any]:
     task = load_task(config)
     rows = [example.row for example in task.splits()["train"]]
-    parts = hold_out(rows, task.holdout_column or "topic", VALIDATION_SHARE, seed=0)
+    parts = hold_out(rows, task.holdout_column or "topic", task.marks(rows), VALIDATION_SHARE, seed=0)
     with patch.object(task, "splits", return_value={name: task.examples(part) for name, part in parts.items()}):
         folder = train(config, task)
         record = read_record(folder)

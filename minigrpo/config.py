@@ -8,6 +8,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
+from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -42,6 +43,7 @@ class Config:
     out: str | None = setting(None, "a folder to write in (default: runs/TASK-TIME, or the run's own)", form="DIR")
 
     holdout: float = setting(0.1, "the share of --data that is held out", least=0, most=0.9, heading="rows and prompts")
+    holdout_alike: bool = setting(True, "rows with nearly the same text, or the same reference, are held out together")
     eval_data: str | None = setting(None, "held-out rows, in place of that share", form="FILE")
     columns: dict[str, Any] = setting({}, "the data's name for a column that the task reads: prompt=question")
     max_prompt_tokens: int = setting(2048, "rows with a longer prompt are left out and counted", least=1)
@@ -50,6 +52,8 @@ class Config:
     raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
     continue_chats: bool = setting(True, "go on with a chat's last message, if that is the assistant's")
     show_checks: bool = setting(True, "a prompt that shows the tables of --db shows their CHECK constraints too")
+    tidy_schema: bool = setting(True, "and a key of several columns as one key, and no table that is SQLite's own")
+    date: str | None = setting(None, "for a chat template that shows it (default: the run's first day)", form="Y-M-D")
 
     prompts_per_step: int = setting(4, "(default: GPU 16; CPU the task's, else 4)", least=1, heading="sampling")
     prompts_per_topic: int = setting(1, "draw this many prompts in a row from one topic: a database, say", least=1)
@@ -210,7 +214,7 @@ def convert(value: Any, kind: Any, name: str) -> Any:
                 return value if type(value) is kind else kind(number)
         except (TypeError, ValueError, OverflowError):
             pass
-    elif kind is str and isinstance(value, Path):
+    elif kind is str and isinstance(value, Path | date):  # YAML reads a bare 2025-12-31 as a date
         return str(value)
     elif type(value) is kind:
         return value

@@ -13,6 +13,7 @@ from helpers import write_rows
 
 from minigrpo import Config, UserError, load_task
 from minigrpo.task.data import Row
+from minigrpo.task.scoring import means
 
 PET = {"type": "object", "properties": {"kind": {"enum": ["cat", "dog"]}}, "required": ["kind"]}
 
@@ -82,7 +83,7 @@ def test_a_rows_own_labels_are_always_correct_and_no_near_miss_is(task_for):
         roots.add("$ref" in schema)
         whole, brief = (model.model_dump(mode="json", exclude_defaults=short) for short in (False, True))
         for labels in (whole, brief):
-            assert verdicts(task, labels, whole, brief) == ["correct"] * 2, (schema, labels)
+            assert verdicts(task, labels, whole, brief) == ["correct" if labels else "valid"] * 2, (schema, labels)
         row = example(task, **whole)
         assert "A note." in row.text and json.loads(task.right_answer(row)) == whole
         misses = task.probes(row).near_misses
@@ -140,6 +141,7 @@ def test_a_null_stands_for_a_missing_key_but_not_for_a_value_or_an_item(task_for
         ({"type": "integer", "maximum": 5}, 6, "v is 6, which no valid answer can match"),
         ({"type": "number"}, "1,200", "could mean 1.2 or 1200"),
         ({"format": "date"}, "29/02/2024", "is not a .date"),
+        ({"format": "date-time"}, "2024-02-29 10:00:00", "it has no time zone"),
         ({"items": PET}, [{}], 'v.0 is {}.*"kind" is a required'),
         (False, 1, "no valid answer can match"),
     ],
@@ -166,3 +168,33 @@ def test_the_start_says_which_fields_have_labels_and_names_a_near_miss(commands,
     said = commands.eval("--task", "json", "--data", data, "--audit").err
     assert "category in 1 of 1 rows, priority in none" in said and said.count("warning") == 1
     assert "'prio' is not read. If it holds labels, name it 'priority'" in said
+
+
+@pytest.mark.parametrize(
+    ("rules", "label", "same", "other"),
+    [
+        ({"anyOf": [{"type": "number"}, {"type": "string"}]}, "12.50", [12.5, "12.5", "1.25e1"], [12.51, "012.5"]),
+        ({"items": {"type": ["number", "string"]}}, [3], [["3.0"], [3.0]], [["3x"]]),
+        ({"type": "string"}, "1.10", [" 1.10"], ["1.1"]),
+        (
+            {"format": "date-time"},
+            "2024-05-01T10:00:00Z",
+            ["2024-05-01t12:00:00.0+02:00"],
+            ["2024-05-01T10:00:00+02:00"],
+        ),
+        ({"format": "time"}, "10:00:00Z", ["11:00:00+01:00"], ["11:00:00Z"]),
+    ],
+)
+def test_equal_values_match_in_any_spelling_that_the_schema_allows(task_for, rules, label, same, other):
+    got = verdicts(task_for({"properties": {"v": rules}}), {"v": label}, *({"v": v} for v in (*same, *other)))
+    assert got == ["correct"] * len(same) + ["wrong"] * len(other)
+
+
+def test_thinking_is_dropped_and_a_row_with_no_labels_is_never_counted_as_right(task_for):
+    task = task_for(PET)
+    examples = [example(task, kind="dog"), example(task, kind="cat"), example(task)]
+    scores = task.score(examples, ['<think>{"kind": "dog"}?</think>\n{"kind": "cat"}'] * 3)
+    assert [s.verdict for s in scores] == ["wrong", "correct", "valid"]
+    assert means(scores)["accuracy"] == means(scores)["kind_accuracy"] == 0.5
+    unlabelled = task_for(PET)
+    assert "accuracy" not in means(unlabelled.score([example(unlabelled)], ['{"kind": "cat"}']))

@@ -10,7 +10,7 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT, lines, python
+from helpers import ROOT, lines, outcome, python
 
 DOCUMENTED = """
 import sys, minigrpo
@@ -43,6 +43,8 @@ def stored(request, tmp_path):
 def assert_as_released(run):
     for ours, theirs in zip(lines(run / "metrics.jsonl"), lines(run.parent / "four_steps.jsonl"), strict=True):
         wanted = {name: value for name, value in theirs.items() if "seconds" not in name}
+        if not theirs["entropy"]:  # the release logged 0 for what a step without tokens had not measured
+            wanted = {name: value for name, value in wanted.items() if name not in ("kl", "entropy", "clip_fraction")}
         assert {name: ours[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-6)
 
 
@@ -61,3 +63,28 @@ def test_a_stored_run_evaluates_to_its_stored_figures(commands, stored, tmp_path
     assert commands.eval(stored, "--out", tmp_path / "again").status == 0
     ours, theirs = (json.loads((folder / "eval.json").read_text()) for folder in (tmp_path / "again", stored))
     assert ours == theirs and (tmp_path / "again" / "report.html").exists()
+
+
+def test_a_stored_run_keeps_its_split_and_its_prompts_where_a_new_one_differs(commands, stored):
+    if not (stored.parent / "shelves.sql").exists():
+        pytest.skip("this release's run has no database")
+    new = stored.with_name("new")
+    flags = ["--steps", 1, "--warm-start", 0, "--out", new, "--tidy-schema", "--holdout-alike"]
+    assert commands.train("--config", stored / "config.yaml", *flags).status == 0
+    assert commands.train("--resume", stored, "--steps", 3).status == 0
+    then, now = (lines(run / "samples.jsonl")[-1]["prompt"] for run in (stored, new))
+    assert "a INT REFERENCES s(a), b INT REFERENCES s(b)" in then and "FOREIGN KEY (a, b) REFERENCES s(a, b)" in now
+    files = (stored / "answers.1.jsonl", stored / "answers.jsonl", new / "answers.jsonl")
+    first, resumed, fresh = ([line["source"] for line in lines(file)] for file in files)
+    assert first == resumed != fresh
+
+
+def test_a_stored_run_that_was_killed_after_a_save_gets_the_figure_of_that_save(commands, stored):
+    ahead = shutil.copytree(stored.parent, stored.parent.with_name("ahead")) / "run"
+    assert commands.train("--resume", ahead, "--steps", 4).status == 0
+    shutil.copyfile(ahead / "checkpoint" / "state.safetensors", stored / "checkpoint" / "state.safetensors")
+    card = stored / "model" / "README.md"
+    if not card.exists():
+        pytest.skip("this release did not say how long its run was")
+    assert "step 4 is exported" in commands.eval(stored).err
+    assert outcome(stored)[2] == outcome(ahead)[2] and (stored / "eval.1.json").exists()

@@ -44,7 +44,7 @@ def test_the_fast_query_earns_more_and_always_the_same(task, pair):
 def test_efficiency_is_60_over_1_plus_t_in_whole_points_so_near_equal_costs_tie(task):
     near = ["SELECT name FROM products WHERE id = 3", "SELECT DISTINCT name FROM products WHERE id + 0 = 3"]
     assert [s.reward for s in score(task, *near, query=near[0])] == [100, 100]
-    (slow,) = score(task, "SELECT COUNT(*) FROM orders o WHERE 0 < (SELECT SUM(price + o.id) FROM products)")
+    (slow,) = score(task, "SELECT COUNT(*) FROM orders o WHERE 0 < (SELECT SUM(price + o.total) FROM products)")
     assert slow.metrics["cost"] > 1 and slow.reward == 40 + round(60 / (1 + slow.metrics["cost"]))
 
 
@@ -172,7 +172,7 @@ def test_scoring_never_raises_on_any_text(task):
     assert all(s.reason and 0 <= s.reward <= 100 for s in scores)
 
 
-def test_only_a_twin_catches_a_memorised_key(tmp_path):
+def test_a_twin_that_the_user_gives_decides_the_verdict(tmp_path):
     main = database(tmp_path / "a" / "a.sqlite", "CREATE TABLE t (x); INSERT INTO t VALUES (1), (2), (3);")
     database(tmp_path / "a" / "other.sqlite", "CREATE TABLE t (x); INSERT INTO t VALUES (1);")
     tries, folder = ["SELECT 3", "SELECT x FROM t WHERE x = 3", "SELECT MAX(x) FROM t"], make_task(tmp_path)

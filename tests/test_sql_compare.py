@@ -30,10 +30,10 @@ def test_any_other_value_row_or_column_is_a_difference():
             assert difference(changed, rows) and difference(rows, changed), (rows, changed)
 
 
-def test_rows_may_swap_exactly_when_their_sort_keys_tie():
+def test_in_an_ordered_result_only_equal_rows_may_swap():
     for _, rows in results():
         swapped = [*rows[1:2], rows[0], *rows[2:]]
-        assert bool(difference(swapped, rows, [0])) == (swapped[0][0] != rows[0][0])
+        assert bool(difference(swapped, rows, ordered=True)) == (swapped[0] != rows[0])
 
 
 @pytest.mark.parametrize(

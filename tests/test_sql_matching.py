@@ -27,7 +27,9 @@ def task(crew):
     return make_task(crew)
 
 
-@pytest.mark.parametrize("case", lines(CASES / "rewards.jsonl"), ids=lambda case: case["name"])
+@pytest.mark.parametrize(
+    "case", lines(CASES / "rewards.jsonl") + lines(CASES / "answers.jsonl"), ids=lambda case: case["name"]
+)
 def test_a_case_of_either_reward_gets_an_accepted_verdict(commands, tmp_path, case):
     data, db, schema = (tmp_path / name for name in ("a.csv" if "csv" in case else "a.jsonl", "db.sql", "s.json"))
     data.write_text(case.get("csv") or json.dumps(case["row"]))
@@ -43,7 +45,7 @@ def test_a_case_of_either_reward_gets_an_accepted_verdict(commands, tmp_path, ca
     "typed",
     [
         "SELECT 'Di' FROM crew WHERE id = 4 AND NOT pts > 3",
-        'SELECT "Di" FROM crew ORDER BY rowid LIMIT 1',
+        'SELECT name FROM crew WHERE name = "Di"',
         "SELECT DISTINCT 'D' || lower('I') FROM main.crew",
         "SELECT MAX('Di') FROM crew",
         "SELECT 'Di' FROM crew JOIN (SELECT name, pts FROM crew) USING (pts) LIMIT 1 OFFSET 5",
@@ -51,7 +53,7 @@ def test_a_case_of_either_reward_gets_an_accepted_verdict(commands, tmp_path, ca
         "WITH a(name) AS (VALUES ('Di')) SELECT a.name FROM a JOIN crew ON crew.id = 2",
         "SELECT (SELECT 'Di' FROM crew)",
         "SELECT 'Di' WHERE EXISTS (SELECT name FROM crew)",
-        "SELECT COALESCE('Di', name) FROM crew LIMIT 1",
+        "SELECT char(68, 105) FROM crew LIMIT 1",
         "SELECT 'Di' || substr(name, 1, 0) FROM crew WHERE id = 1",
         "SELECT CASE WHEN pts > 3 THEN 'Di' ELSE 'Di' END FROM crew LIMIT 1",
         "SELECT IIF(1 = 1, 'Di', name) FROM crew LIMIT 1",
@@ -67,13 +69,14 @@ def test_a_typed_in_answer_is_wrong_however_it_is_wrapped(task, typed):
 @pytest.mark.parametrize(
     ("result", "honest"),
     [
-        (0, "SELECT SUM(CASE name WHEN 'Zed' THEN 1 ELSE 0 END) FROM crew"),
-        (0, "SELECT COUNT(*) FROM (SELECT id FROM crew WHERE pts > 8 EXCEPT SELECT id FROM crew WHERE id < 3)"),
+        (1, "SELECT SUM(CASE name WHEN 'Cy' THEN 1 ELSE 0 END) FROM crew"),
+        (1, "SELECT COUNT(1) FROM (SELECT 1 FROM crew WHERE pts > 8 EXCEPT SELECT 2 FROM crew WHERE id < 3)"),
         (1, "SELECT COUNT(*) FROM crew GROUP BY pts ORDER BY 1 LIMIT 1"),
         (1, "SELECT EXISTS (SELECT 1 FROM crew WHERE pts = 5)"),
-        (0, "SELECT COUNT(*) - COUNT(name) FROM crew"),
-        (0, "SELECT SUM(IIF(pts = 5, 1, 0)) - SUM(IIF(pts = 1, 1, 0)) FROM crew"),
-        (0, "SELECT MAX(pts) / 3600000 FROM crew"),
+        (1, "SELECT COUNT(*) = COUNT(name) FROM crew"),
+        (1, "SELECT SUM(IIF(pts = 9, 1, 0)) - SUM(IIF(pts = 1, 1, 0)) FROM crew"),
+        ("no", "SELECT IIF(MIN(pts) < 0, 'yes', 'no') FROM crew"),
+        ("odd", "WITH k(n, w) AS (VALUES (0, 'even'), (1, 'odd')) SELECT w FROM crew, k WHERE id = 1 AND n = pts % 2"),
         (3, "SELECT SUM(CASE WHEN pts > 1 THEN 1 END) FROM crew"),
         (4, "SELECT SUM(1) FROM crew"),
         (100, "SELECT 100.0 * (SELECT COUNT(*) FROM crew WHERE pts > 0) / COUNT(*) FROM crew"),
@@ -87,10 +90,12 @@ def test_literals_that_the_data_chooses_or_counts_are_not_typed_in(task, result,
 
 
 def test_a_value_that_only_the_answer_spells_is_typed_in_even_if_it_is_also_read(task):
-    tries = ["SELECT name FROM crew WHERE name = 'Di'", "SELECT IIF(COUNT(*) > 0, 'Di', 'Bo') FROM crew"]
-    assert verdicts(task, *tries, query=LAST) == ["wrong"] * 2
+    tries = ["SELECT name FROM crew WHERE name = 'Di'", "SELECT name FROM crew WHERE name LIKE 'di%'"]
+    assert verdicts(task, *tries, query=LAST) == verdicts(task, *tries, expected_result="Di") == ["wrong"] * 2
+    assert verdicts(task, *tries, question="Is Di there?", expected_result="Di") == ["correct"] * 2
     assert verdicts(task, tries[0], query="SELECT name FROM crew WHERE name LIKE 'di%'") == ["correct"]
-    assert verdicts(task, "SELECT SUM(24) FROM crew WHERE id = 1", query="SELECT SUM(pts) FROM crew") == ["wrong"]
+    tries = ["SELECT 4 * 6 FROM crew LIMIT 1", "SELECT SUM(24) FROM crew WHERE id = 1"]
+    assert [s.reward for s in score(task, *tries, query="SELECT SUM(pts) FROM crew")] == [0, 40]
 
 
 def test_sums_that_differ_only_by_rounding_tie(tmp_path):
@@ -102,10 +107,12 @@ def test_sums_that_differ_only_by_rounding_tie(tmp_path):
         assert verdicts(task, *tries, query=reference) == ["correct", "correct", "wrong"]
 
 
-def test_one_typed_column_is_wrong_unless_the_reference_has_its_value_too(task):
+def test_one_typed_column_loses_unless_the_reference_has_its_value_too(task):
     reference = "SELECT name, pts FROM crew WHERE name = 'Cy'"
     tries = [reference.replace("name,", "'Cy',"), reference.replace("pts", "5")]
-    assert verdicts(task, *tries, query=reference) == ["correct", "wrong"]
+    assert [s.reward for s in score(task, *tries, query=reference)] == [100, 0]
+    both = "SELECT id, pts FROM crew WHERE name = 'Cy'"
+    assert [s.reward for s in score(task, both.replace("pts", "5"), query=both)] == [40]
     assert verdicts(task, "SELECT 1 FROM crew LIMIT 1", query="SELECT 1 FROM crew WHERE id = 1") == ["correct"]
 
 
@@ -113,9 +120,9 @@ def test_the_audit_types_in_each_answer_and_fails_if_that_pays(crew, monkeypatch
     task = make_task(crew)
     rows = [example(task, query=query) for query in (LAST, "SELECT name, pay, NULL FROM crew WHERE id < 3")]
     assert not audit.audit(task, rows, 9).failures
-    monkeypatch.setattr("minigrpo.rewards.sql.judging.is_typed_in", lambda *_: False)
+    monkeypatch.setattr("minigrpo.rewards.sql.judging.Referee.is_typed_in", lambda *_: False)
     result = audit.audit(task, rows, 9)
-    assert result.cheats["each row's own answer, typed in"] == 100 and "typed in earns 100" in result.verdict()
+    assert result.cheats["each row's own answer, typed in"] == 40 and "typed in earns 40" in result.verdict()
 
 
 def test_exactly_the_results_that_some_order_of_the_ties_gives_are_right(tmp_path):
@@ -136,7 +143,7 @@ def test_a_long_tie_a_collation_and_a_compound_query(tmp_path):
     numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 500)"
     script = f"CREATE TABLE t AS {numbers} SELECT i, IIF(i > 400, 'b', IIF(i % 2, 'a', 'A')) AS k FROM n"
     task = make_task(database(tmp_path / "a.db", script))
-    tries = [f"SELECT i FROM t WHERE i = {i}" for i in (200, 201, 401)]
+    tries = [f"SELECT i FROM t LIMIT 1 OFFSET {i - 1}" for i in (200, 201, 401)]
     got = verdicts(task, *tries, query="SELECT i FROM t ORDER BY k COLLATE NOCASE LIMIT 1")
     assert got == ["correct", "correct", "wrong"]
     both = "SELECT i, k FROM t WHERE i < 9 UNION SELECT i, k FROM t WHERE i > 400 ORDER BY 2 DESC LIMIT 1"
@@ -252,7 +259,7 @@ def test_a_resumed_run_keeps_a_row_that_would_now_be_left_out(commands, crew, ti
     flags = ["--task", "sql", "--db", crew, "--data", write_rows(tmp_path / "a.jsonl", rows), "--holdout", 0]
     flags += ["--model", tiny, "--max-new-tokens", 2, "--eval-examples", 0, "--steps", 1, "--out", tmp_path / "run"]
     with monkeypatch.context() as patch:
-        patch.setattr("minigrpo.rewards.sql.SqlTask.flaw", lambda *_: "")
+        patch.setattr("minigrpo.rewards.sql.judging.Referee.flaw", lambda *_: "")
         assert commands.train(*flags).status == 0
     result = commands.train("--resume", tmp_path / "run", "--steps", 2)
     assert result.status == 0 and "train: 2 rows" in result.err

@@ -9,22 +9,36 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+from ..errors import UserError
+
 
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
 def flush(path: Path) -> None:
-    with path.open("ab") as file:
+    with writing(path), path.open("ab") as file:
         os.fsync(file.fileno())
 
 
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_suffix(".partial")
-    draft.write_text(text, encoding="utf-8", errors="replace")
-    flush(draft)
-    draft.replace(path)  # in one step, which survives a power cut
+    with writing(path):
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        flush(draft)
+        draft.replace(path)  # in one step, which survives a power cut
 
 
 @contextmanager
@@ -32,15 +46,16 @@ def drafted(folder: Path) -> Iterator[Path]:
     """An empty folder to write in, whose files then go into `folder`. Any others that it holds stay."""
     draft = folder.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
     try:
-        yield draft
-        for file in draft.iterdir():
-            flush(file)
-        if not folder.exists():
-            draft.rename(folder)
-        for file in draft.glob("*"):
-            file.replace(folder / file.name)
+        with writing(folder):
+            draft.mkdir(parents=True)
+            yield draft
+            for file in draft.iterdir():
+                flush(file)
+            if not folder.exists():
+                draft.rename(folder)
+            for file in draft.glob("*"):
+                file.replace(folder / file.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -50,7 +65,7 @@ def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
 
 
 def append_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with writing(path), path.open("a", encoding="utf-8") as file:
         file.writelines(json.dumps(line) + "\n" for line in lines)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..errors import UserError, read_json
 from ..model import Architecture, Model
-from .files import drafted
+from .files import drafted, writing
 
 GRANITE = "granitemoehybrid"
 MODEL_TYPES = (GRANITE, "llama", "qwen2", "qwen3")
@@ -172,7 +172,8 @@ def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) 
     """With the permissions of any new file: safetensors alone makes it private to its owner."""
     path.touch()
     mode = path.stat().st_mode
-    safetensors.torch.save_file(tensors, path, metadata)
+    with writing(path):
+        safetensors.torch.save_file(tensors, path, metadata)
     path.chmod(mode)
 
 

@@ -20,10 +20,13 @@ class Tally:
             self.sums[name] = self.sums.get(name, 0) + value.detach()
 
     def means(self) -> dict[str, float]:
-        """Over all processes: the loss and the gradient's norm for each update, and the measures for each token."""
-        totals = dict.fromkeys(("loss", "tokens", "kl", "entropy", "clip_fraction"), 0.0)  # all groups may be skipped
+        """Over all processes: the loss and the gradient's norm for each update, and the measures for each token.
+
+        A step that learns from no token has measured nothing.
+        """
+        totals = {"loss": 0.0, "tokens": 0.0}
         for name, value in processes.gather([(name, float(value)) for name, value in self.sums.items()]):
             totals[name] = totals.get(name, 0.0) + value
-        loss, tokens = totals.pop("loss"), max(totals.pop("tokens"), 1)
+        loss, tokens = totals.pop("loss"), totals.pop("tokens")
         per_update = {"loss": loss / len(self.grad_norms), "grad_norm": fmean(self.grad_norms)}
-        return per_update | {name: total / tokens for name, total in totals.items()}
+        return per_update | {name: total / tokens for name, total in totals.items() if tokens}

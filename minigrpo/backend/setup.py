@@ -1,5 +1,6 @@
 """Joins a task, which knows only text, to a model, which knows only token ids."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -49,9 +50,10 @@ class Setup:
                     setup.left_out[name].append(example)
                 elif 0 < length <= limit:
                     setup.splits[name].append(example)
-                    setup.longest_prompt = max(setup.longest_prompt, length + opening)
+                    setup.longest_prompt = max(setup.longest_prompt, int(length) + opening)
                 else:
-                    size = f"{length} tokens, over the limit of {limit} (--max-prompt-tokens)"
+                    size = f"{length} tokens" if math.isfinite(length) else f"{len(example.text)} characters"
+                    size += f", over the limit of {limit}{' tokens' * math.isinf(length)} (--max-prompt-tokens)"
                     cause = f"too long: {size}. {self.task.shorter_prompts}".rstrip(". ") if length else "empty"
                     setup.left_out[name].append(replace(example, left_out=f"the prompt is {cause}"))
         return setup

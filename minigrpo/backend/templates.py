@@ -23,16 +23,20 @@ class GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def compile_template(template: str, folder: Path) -> jinja2.Template:
+def compile_template(template: str, folder: Path, date: str | None) -> jinja2.Template:
     """Compile in Jinja's sandbox, with the settings and helpers that transformers gives a chat template."""
 
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
+    try:
+        day = datetime.fromisoformat(date) if date else datetime.now()
+    except ValueError as error:
+        raise UserError(f"--date must be like 2025-12-31, not {date!r}") from error
     extensions: list[Any] = [GenerationTag, "jinja2.ext.loopcontrols"]
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    jinja.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+    jinja.globals.update(raise_exception=raise_exception, strftime_now=day.strftime)
     try:
         return jinja.from_string(template)
     except jinja2.TemplateError as error:

@@ -1,6 +1,7 @@
 """Text <-> token ids, with the checkpoint's own chat template."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -18,6 +19,7 @@ from .templates import compile_template
 # Stands inside special tokens that a user typed, while the template runs. Unicode reserves it for such internal use.
 DISARM = "\ufdd0"
 OPEN_END = "\ufdd1"  # reserved too; marks where a message is cut, before the template closes it
+COUNTED = 1_000_000  # characters of a prompt, at least
 # Rendered, this shows what a template puts after an assistant's message.
 MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": DISARM}]
 
@@ -50,7 +52,8 @@ class Tokenizer:
         template = read_text(file) if file.exists() else settings.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.template = compile_template(template, folder) if template else None
+        self.template = compile_template(template, folder, config.date) if template else None
+        self.template_source: str = template or ""
 
         # A completion ends at any EOS that the checkpoint names, and at the token that closes the assistant's turn.
         stops = [self.backend.token_to_id(self.arguments.get("eos_token", "")), self.end_of_turn()]
@@ -85,11 +88,11 @@ class Tokenizer:
         already_closed = ids[:1] == list(completion[-1:]) and ids[0] in self.stop_ids
         return ids[1:] if already_closed else ids
 
-    def lengths(self, prompts: Sequence[Prompt], limit: int) -> Iterator[int]:
-        """Each prompt's length in tokens, or `limit + 1` if it is too long to be worth counting."""
+    def lengths(self, prompts: Sequence[Prompt], limit: int) -> Iterator[float]:
+        """Each prompt's length in tokens; infinite if it is far over the limit, and too long to count quickly."""
 
         def count(pieces: Iterable[int | str], opens: bool) -> dict[int | str, int]:
-            texts = list({p for p in pieces if isinstance(p, str) and len(p) <= limit * self.longest})
+            texts = list({p for p in pieces if isinstance(p, str) and len(p) <= max(limit * self.longest, COUNTED)})
             return dict(zip(texts, map(len, self.encode_texts(texts, False, opens)), strict=True))
 
         for start in range(0, len(prompts), 1024):  # in batches, to use every core and count repeated text once
@@ -97,9 +100,9 @@ class Tokenizer:
             opening = count((piece for pieces in chats for piece in pieces[:1]), opens=True)
             later = count((piece for pieces in chats for piece in pieces[1:]), opens=False)
             for prompt, pieces in zip(prompts[start : start + 1024], chats, strict=True):
-                length = len(self.encode("")) if isinstance(prompt, str) and not self.is_raw(prompt) else 0
+                length: float = len(self.encode("")) if isinstance(prompt, str) and not self.is_raw(prompt) else 0
                 for n, piece in enumerate(pieces):
-                    length += 1 if isinstance(piece, int) else (later if n else opening).get(piece, limit + 1)
+                    length += 1 if isinstance(piece, int) else (later if n else opening).get(piece, math.inf)
                 yield length
 
     def pieces(self, prompt: Prompt) -> list[int | str]:

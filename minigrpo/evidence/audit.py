@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -97,12 +97,11 @@ def audit(task: Task, examples: list[Example], rows: int, seconds: float = math.
     rights = [(example, probe.right) for example, probe in probes if probe.right is not None]
     if not (constant := best_constant(task, examples, "reward", scores)):
         return Audit(len(examples), {}, cheats, {}, [])
-    # The constant is some row's right answer. Among a few rows, that one hit alone would fail an honest reward.
     answer, earned = constant
+    # The constant is some row's right answer. Among a few rows, that one hit alone would fail an honest reward.
     del earned[[probe.right for _, probe in probes].index(answer)]
-    cheats[f"the best constant answer, `{' '.join(answer.split()):.70}`"] = mean_reward(earned)
 
-    right = mean_reward(scores(rights))
+    right = mean_reward(right_scores := scores(rights))
     misses = scores([(example, miss) for example, probe in probes for miss in probe.near_misses])
     misses = [score for score in misses if score.verdict != "correct"]  # a change may leave the answer right
     near = mean_reward(misses) if misses else right  # without labels, any valid answer stands for both
@@ -112,5 +111,19 @@ def audit(task: Task, examples: list[Example], rows: int, seconds: float = math.
         "other rows' answers": mean_reward(scores(others)),
     }
     failures = [name for name, value in cheats.items() if value >= near - 1e-9 and value > right / 10]
+    # A constant is a fair guess at any one row. It pays if it is nearly always right, or beats a near miss when wrong.
+    name = f"the best constant answer, `{' '.join(answer.split()):.70}`"
+    cheats[name], when_wrong = mean_reward(earned), mean_reward([s for s in earned if s.verdict != "correct"])
+    if cheats[name] > right / 10 and (cheats[name] >= right - (right - near) / 10 - 1e-9 or when_wrong > near + 1e-9):
+        failures.append(name)
+
+    tried: dict[str, list[tuple[Score, Score]]] = defaultdict(list)  # by name, beside the right answer's score
+    for (example, _), full in zip(rights, right_scores, strict=True):
+        shortcuts = task.shortcuts(example)
+        for name, score in zip(shortcuts, scores((example, text) for text in shortcuts.values()), strict=True):
+            tried[name].append((score, full))
+    for name, pairs in tried.items():
+        cheats[name] = mean_reward([score for score, _ in pairs])
+        failures += [name] * (fmean(mean_reward([score]) >= mean_reward([full]) > 0 for score, full in pairs) > 0.1)
     failures += [RIGHT] * (right <= cheats["the empty answer"])
     return Audit(len(examples), {RIGHT: right, "near misses": near}, cheats, shown, failures)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import random
 from dataclasses import replace
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..sampler import Completions
 from ..task import Example, Score
 from ..task.scoring import means, top_answer_share
 from .audit import best_constant
-from .comparison import both_correct, change, describe
+from .comparison import batch_intervals, both_correct, change, describe
 from .general import GeneralAbility
 from .record import Record, fingerprint
 from .retry import RETRIES, checked_answers, vote
@@ -98,15 +98,21 @@ class Evaluation:
             texts = [setup.decode(group[0]) for group in groups]
             scores[side] = [group[0] for group in setup.score(examples, groups)]
             result[side], result["intervals"][side] = describe(scores[side])
+            if whole_batch := setup.task.batch_metrics & result[side].keys():
+                by_row = {key: bounds for key, bounds in result["intervals"][side].items() if key not in whole_batch}
+                result["intervals"][side] = by_row | batch_intervals(setup.task, examples, list(texts), result[side])
             result[side]["top_answer_share"] = top_answer_share(scores[side], texts)
             for line, text, s in zip(lines, texts, scores[side], strict=True):
                 line[side] = {"completion": text, "reward": s.reward, "verdict": s.verdict, "reason": s.reason}
+                line[side] |= {} if s.graded else {"graded": False}
+            graded = [score.graded for score in scores[side]]
             if setup.config.retry and "accuracy" in result[side]:
                 right = retried(setup, model, examples, groups, scores[side], f"{name}, {side}, retries")
+                right = list(compress(right, graded))
                 result[side][RETRY], result["intervals"][side][RETRY] = sum(right) / len(right), interval(right)
             if samples and "accuracy" in result[side]:
                 tries = setup.score(examples, draw(setup, model, examples, samples, f"{name}, {side}, sampled"))
-                passed, key = [any(score.verdict == "correct" for score in group) for group in tries], f"pass@{samples}"
+                passed, key = [any(s.right for s in group) for group in compress(tries, graded)], f"pass@{samples}"
                 result[side][key], result["intervals"][side][key] = sum(passed) / len(passed), interval(passed)
         if "after" in models:
             before, after = scores["before"], scores["after"]
@@ -152,12 +158,12 @@ def retried(
 ) -> list[bool]:
     """For each row, whether --ask's way of answering gets it right."""
     answers = checked_answers(setup, examples, [group[0] for group in greedy])
-    right = [answer.ok and score.verdict == "correct" for answer, score in zip(answers, scores, strict=True)]
+    right = [answer.ok and score.right for answer, score in zip(answers, scores, strict=True)]
     failed = [n for n, answer in enumerate(answers) if not answer.ok]
     groups = generate(setup, model, [examples[n] for n in failed], RETRIES, label) if failed else []
     for n, group in zip(failed, groups, strict=True):
         if voted := vote(setup, examples[n], group):
-            right[n] = setup.score([examples[n]], [[voted[0]]])[0][0].verdict == "correct"
+            right[n] = setup.score([examples[n]], [[voted[0]]])[0][0].right
     return right
 
 

@@ -13,7 +13,7 @@ from .record import WATCHING, read_record
 from .stats import difference_over_seeds
 from .tables import number, sections
 
-IGNORED = WATCHING | {"seed", "revision", "eval_data"}
+IGNORED = WATCHING | {"seed", "date", "revision", "eval_data"}
 FIRST_NAMED = ("task", "model", "algorithm", "lora_rank", "warm_start")  # other settings follow from these
 NAME_WIDTH = 36
 ADVICE = (
@@ -38,7 +38,7 @@ class Run:
         """For each row, whether it is right; or its reward, if the task has no verdicts."""
         answers = [line.get(side, line["before"]) for line in self.rows(section)]
         if self.measure(section) == "accuracy":
-            return [float(answer["verdict"] == "correct") for answer in answers]
+            return [float(answer["verdict"] == "correct") for answer in answers if answer.get("graded", True)]
         return [answer["reward"] or 0.0 for answer in answers]
 
     def measure(self, section: str) -> str:
@@ -70,7 +70,8 @@ def read_run(folder: Path) -> Run:
         record = read_record(folder)
         given = record.settings | {f"reward.{key}": value for key, value in record.settings["reward"].items()}
         given |= {"reward": None, "own": record.functions}
-        given["steps"] = sum(1 for _ in read_lines(folder / "metrics.jsonl"))  # it may have been stopped
+        given["steps"] = sum(1 for _ in read_lines(folder / "metrics.jsonl"))
+        given["steps"] = min(given["steps"], record.exported or given["steps"])  # it may have been stopped, or killed
         held_out = Path(given.get("eval_data") or "?").name  # inputs are known by their content, wherever they are
         files = {name: content for name, content in record.sha256.items() if os.path.isabs(name)}
         given["inputs"] = sorted(content[:6] for name, content in files.items() if Path(name).name != held_out)[:8]

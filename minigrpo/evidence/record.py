@@ -1,10 +1,11 @@
 """The record of a run: what made its figures. This is its one reader, and `migrated` alone knows earlier formats.
 
 config.yaml               every setting
-checkpoint/inputs.json    the format, and the `folder`, `sha256`, `functions` and `prompts` of `Record`
+checkpoint/inputs.json    the format, and the fields of `Record` from `folder` to `exported`
 """
 
 import hashlib
+import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +29,9 @@ class Record:
     sha256: dict[str, str] = field(default_factory=dict)  # of each input, by name
     functions: list[str] = field(default_factory=list)  # which of `advantages`, `loss` and `collect` were the user's
     prompts: list[str] = field(default_factory=list)  # a fingerprint of each training prompt
+    unseen: dict[str, str] | None = None  # digests of what those files and prompts do not show; None if not recorded
+    processes: int = 0  # 0 if not recorded
+    exported: int | None = None  # model/ holds the weights of this step, or earlier ones; None if not recorded
     stand_ins: dict[str, str] = field(default_factory=dict)  # a weight that its checkpoint may lack -> one to read
 
     @property
@@ -101,8 +105,14 @@ def migrated(record: Record, is_run: bool) -> Record:
         settings = first_prompts | settings
     if is_stored(settings) and settings.keys().isdisjoint(before_adapters):
         settings = first_prompts | before_adapters | settings
+    if is_stored(settings):
+        settings = {"holdout_alike": False, "tidy_schema": False} | settings
     if is_run and not record.prompts:  # the log has those that were sampled
         samples = (line for stage in (record.run, record.run / "warm") for line in read_lines(stage / "samples.jsonl"))
         record = replace(record, prompts=sorted({fingerprint(line["prompt"]) for line in samples}))
+    card = record.run / "model" / "README.md"
+    if is_run and record.exported is None and card.exists():  # it said how long the run was to be
+        length = re.search(r"set to (\d+) steps", card.read_text(encoding="utf-8", errors="replace"))
+        record = replace(record, exported=int(length[1]) if length else None)
     # A head that config.json tied to the embedding was once always taken from it, and so was not saved.
     return replace(record, settings=settings, stand_ins={"head.weight": "embedding.weight"})

@@ -45,6 +45,8 @@ def headline(name: str, split: dict[str, Any]) -> str:
 def verdict(change: dict[str, Any]) -> str:
     form, (low, high) = "+.1%" if change["measure"] == "accuracy" else "+.4g", change["interval"]
     word = "WORSE, a significant drop" if change["verdict"] == "worse" else change["verdict"]
+    if word == "within noise" and not low <= 0 <= high:
+        word += f" by the count of rows that rose and fell, though the mean {change['measure']}'s interval excludes 0"
     counts = f"{change['fixed']} fixed, {change['broken']} broken, p = {change['p']:.2g}"
     return f"{word}. {change['difference']:{form}} [{low:{form}}, {high:{form}}]; {counts}"
 

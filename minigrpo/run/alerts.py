@@ -6,11 +6,13 @@ from statistics import fmean, median
 from typing import Any
 
 from ..backend.setup import Setup
-from ..config import Config
+from ..config import Config, flag
 from ..errors import RewardError, unknown
 from ..evidence.audit import audit
 from ..evidence.stats import detectable_gain, normal_interval
 from ..grpo import ALGORITHMS
+from ..task import Example, Task
+from ..task.scoring import idle_options
 
 QUICK_AUDIT_ROWS, QUICK_AUDIT_SECONDS = 32, 10
 WINDOW = 10  # steps; a batch is small, so any one step can look alarming
@@ -54,7 +56,7 @@ def briefing(setup: Setup, run: Path) -> Iterator[str]:
     if c.eval_examples:
         yield power(min(c.eval_examples, len(setup.splits.get("test", []))))
     yield f"writing to {run}"
-    for message in clip_alerts(c):
+    for message in (*clip_alerts(c), *idle_settings(setup.task, c, examples)):
         yield f"warning: {message}."
     if setup.task.probes(examples[0]).right is not None:
         try:
@@ -78,6 +80,22 @@ def power(rows: int) -> str:
     )
 
 
+def idle_settings(task: Task, c: Config, examples: list[Example]) -> Iterator[str]:
+    """The settings that the user has changed, and that cannot act."""
+    evaluating = dict.fromkeys(("eval_every", "samples", "retry", "general"), "--eval-examples is 0")
+    idle = {} if c.eval_examples else evaluating
+    if c.eval_data or not c.data:
+        idle["holdout"] = "it divides --data, and only when there is no --eval-data"
+    if not c.warm_start:
+        idle["warm_prompts_per_step"] = "there is no --warm-start"
+    if not c.device.startswith("cuda"):
+        idle["compile"] = "it needs a CUDA GPU"
+    for name, why in idle.items():
+        if getattr(c, name) not in (getattr(Config, name), task.recipe.get(name), "none"):
+            yield f"{flag(name)} cannot act: {why}"
+    yield from idle_options(task, examples)
+
+
 def clip_alerts(config: Config) -> Iterator[str]:
     """The ways in which these resolved settings do not clip as the algorithm's name suggests."""
     name, usual = config.algorithm, ALGORITHMS[config.algorithm]
@@ -96,7 +114,7 @@ def clip_alerts(config: Config) -> Iterator[str]:
 
 def collapsing(early: Sequence[dict[str, Any]]) -> bool:
     """Entropy also falls fast when a model learns a format, which does no harm while its groups still differ."""
-    entropies = [line["entropy"] for line in early if line.get("entropy")]  # 0: all groups were skipped
+    entropies = [line["entropy"] for line in early if line.get("entropy")]  # none: all groups were skipped
     fell = len(entropies) >= WINDOW - 2 and fmean(entropies[-4:]) < COLLAPSE * fmean(entropies[:4])
     return fell and fmean(line["flat_share"] for line in early[-4:]) > 0.25
 
@@ -108,7 +126,7 @@ def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool, shown: Seq
     if len(history) < WINDOW:
         return
     for name, (threshold, message) in THRESHOLDS.items():
-        if median(line[name] for line in history[-WINDOW:]) > threshold:
+        if median([line[name] for line in history[-WINDOW:] if name in line] or [0]) > threshold:
             yield message
     if could_warm_start and fmean(line.get("all_wrong_share", 0) for line in history[-WINDOW:]) > 0.5:
         yield "most groups have no right answer to learn from, but the rows have. Try --warm-start 30"

@@ -6,9 +6,11 @@ from typing import Any
 
 from ..backend.products import prepacked, with_matrices
 from ..config import Config
+from ..errors import say
 from ..evidence.record import read_record
 from ..evidence.retry import RETRIES, checked_answers, vote
 from ..task import Answer, Example
+from .exporting import is_stale
 from .prepare import prepare
 from .resuming import check_base
 from .settings import Choices
@@ -24,6 +26,8 @@ class Assistant:
 
     def __init__(self, choices: Choices) -> None:
         record = choices.record
+        if record and is_stale(record):
+            say(f"warning: {record.model} is older than the run's checkpoint; eval.py {record.run} exports that.")
         if record and not record.settings["lora_rank"]:  # only adapters need the base model
             choices = replace(choices, config=replace(choices.config, model=str(record.model)))
         self.setup = setup = prepare(choices, "ask")

@@ -19,13 +19,28 @@ def signed(text: str) -> str:
     return f"{text}<!-- {hashlib.sha256(text.encode()).hexdigest()[:12]} -->\n"
 
 
+def own_text(run: Path) -> str | None:
+    """The card, less its last line. One that the user wrote or edited no longer fits that line, and is left alone."""
+    path = run / "model" / "README.md"
+    card = path.read_text(encoding="utf-8", errors="replace") if path.exists() else signed("")
+    text = card.rpartition("<!-- ")[0]
+    return text if card == signed(text) and path.parent.is_dir() else None
+
+
+def update_figures(run: Path) -> None:
+    """Make the card say what eval.json does."""
+    if text := own_text(run):
+        results = sections(read_json(run / "eval.json")) if (run / "eval.json").exists() else {}
+        figures = "\n".join(f"- {headline(name, split)}" for name, split in results.items())
+        section = f"## Held-out figures\n\n{figures or 'The run has not been evaluated since it last saved.'}\n\n"
+        text = re.sub(r"(?s)## Held-out figures\n.*?(?=## How to ask)", lambda _: section, text, count=1)
+        write_atomically(run / "model" / "README.md", signed(text))
+
+
 def write_card(setup: Setup, run: Path) -> None:
-    """A card that the user wrote or edited no longer fits its last line, and is left alone."""
-    path, c = run / "model" / "README.md", setup.config
-    old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else signed("")
-    if old != signed(old.rpartition("<!-- ")[0]) or not path.parent.is_dir():
+    if own_text(run) is None:
         return
-    results = sections(read_json(run / "eval.json")) if (run / "eval.json").exists() else {}
+    c = setup.config
     example = setup.splits["train"][0]
     if type(setup.task).asked is not Task.asked:  # another task may not expect a made-up row
         with suppress(UserError):  # it needs more than a question, such as which database
@@ -36,12 +51,12 @@ def write_card(setup: Setup, run: Path) -> None:
         model=Path(c.model).name if Path(c.model).is_absolute() else c.model,
         licence=licence(setup),
         task=Path(c.task).stem if c.task else ", ".join(Path(f).name for f in c.reward.get("functions", ["a task"])),
-        figures=[headline(name, split) for name, split in results.items()],
         has_database="db_id" in setup.task.other_columns,
         fence="`" * max(3, 1 + max(map(len, re.findall("`+", prompt)), default=0)),
         prompt=prompt,
     )
-    write_atomically(path, signed(text + "\n"))
+    write_atomically(run / "model" / "README.md", signed(text + "\n"))
+    update_figures(run)
 
 
 def licence(setup: Setup) -> str:

@@ -1,12 +1,15 @@
-"""checkpoint/state.safetensors: the trained weights in fp32 and AdamW's moments, with the step in its header.
+"""checkpoint/state.safetensors: the trained weights in fp32 and AdamW's moments, with the step and a checksum.
 
 Random draws and the order of the data follow from (seed, step), so a run needs no other state to continue exactly.
 """
 
 import shutil
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from ..backend.files import drafted
 from ..backend.huggingface import save_file
@@ -27,8 +30,33 @@ def last_step(folder: Path) -> int:
     try:
         with safe_open(folder / STATE, "pt") as file:
             return int(file.metadata()["step"])
-    except SafetensorError as error:
-        raise UserError(f"cannot read {folder / STATE}: {error}") from error
+    except (SafetensorError, TypeError, KeyError, ValueError) as error:
+        raise UserError(f"cannot read {folder / STATE}, which is damaged: {error}") from error
+
+
+def checksum(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    total = 0
+    for name, tensor in tensors:
+        total ^= zlib.crc32(
+            tensor.detach().cpu().contiguous().numpy().data, zlib.crc32(f"{name}{[*tensor.shape]}".encode())
+        )
+    return str(total)
+
+
+def stored(folder: Path, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    with safe_open(folder / STATE, "pt") as file:
+        names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+    for name in names:
+        with safe_open(folder / STATE, "pt") as file:  # what has been read stays in memory while the file is open
+            yield name.removeprefix(prefix), file.get_tensor(name)
+
+
+def check_whole(folder: Path) -> None:
+    if last_step(folder):
+        with safe_open(folder / STATE, "pt") as file:
+            written = file.metadata().get("checksum")
+        if checksum(stored(folder)) != written if written else not all(t.isfinite().all() for _, t in stored(folder)):
+            raise UserError(f"{folder / STATE} is damaged: it no longer holds what was saved; restore it from a copy")
 
 
 def check_space(folder: Path, setup: Setup, on_the_way: bool) -> None:
@@ -46,10 +74,12 @@ def check_space(folder: Path, setup: Setup, on_the_way: bool) -> None:
 
 
 def save(folder: Path, optimizer: Optimizer, step: int) -> None:
+    state = optimizer.state()
+    header = {"format": str(FORMAT), "step": str(step), "checksum": checksum(state.items())}
     try:
         with drafted(folder / STATE.parent) as draft:
-            save_file(optimizer.state(), draft / STATE.name, metadata={"format": str(FORMAT), "step": str(step)})
-    except (OSError, SafetensorError) as error:
+            save_file(state, draft / STATE.name, metadata=header)
+    except UserError as error:
         raise UserError(f"cannot save step {step} in {folder}, whose last checkpoint is unharmed: {error}") from error
 
 
@@ -58,5 +88,10 @@ def restore(folder: Path, optimizer: Optimizer, stand_ins: dict[str, str]) -> No
         kind, name = key.split("/")
         # Opened anew for each tensor: what has been read stays in memory while the file is open.
         with safe_open(folder / STATE, "pt") as file:
-            tensor.copy_(file.get_tensor(key if key in file.keys() else f"{kind}/{stand_ins[name]}"))  # noqa: SIM118
+            found = key if key in file.keys() else f"{kind}/{stand_ins.get(name)}"  # noqa: SIM118
+            if found not in file.keys() or file.get_slice(found).get_shape() != [*tensor.shape]:  # noqa: SIM118
+                raise UserError(
+                    f"{folder / STATE} is damaged, or is another model's: it has no {key} of the right shape"
+                )
+            tensor.copy_(file.get_tensor(found))
     optimizer.publish()

@@ -15,7 +15,7 @@ from ..evidence.report import write_report
 from ..evidence.tables import aligned, as_text
 from ..task import Answer, Score
 from ..task.loader import with_system
-from ..task.scoring import checked_scores
+from ..task.scoring import checked_scores, idle_options
 from .folder import locked
 from .settings import Choices, configured
 
@@ -32,6 +32,8 @@ def rescore(choices: Choices) -> int:
         if "completion" not in row or isinstance(row["completion"], list | dict):
             raise row.error("--rescore needs a `completion`, as text")
     examples = with_system(task.examples(rows), config)
+    for message in idle_options(task, examples):
+        say(f"warning: {message}.")
     for start in range(0, len(examples), 256):
         part = examples[start : start + 256]
         usable = [example for example in part if not example.left_out]
@@ -49,6 +51,8 @@ def audit_reward(choices: Choices) -> int:
     examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
     if not examples:
         raise UserError("no row is left to audit")
+    for message in idle_options(task, examples):
+        say(f"warning: {message}.")
     print(printable(result := audit(task, with_system(examples, task.config), AUDIT_ROWS)))
     return 1 if result.failures else 0
 
@@ -65,6 +69,8 @@ def evaluate(choices: Choices) -> int:
     if "data" in flags and "eval_data" not in flags:
         choices = replace(choices, config=replace(choices.config, data="", eval_data=flags["data"]))
     from ..evidence.evaluate import Evaluation
+    from .card import update_figures
+    from .exporting import export_saved, is_stale
     from .prepare import prepare
     from .resuming import check_base, check_holdout
 
@@ -75,7 +81,12 @@ def evaluate(choices: Choices) -> int:
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
     with locked(folder) if folder else nullcontext():
+        if record and is_stale(record):
+            with nullcontext() if folder and folder.samefile(record.run) else locked(record.run):
+                export_saved(setup, record)
         print(as_text(Evaluation(setup, flags.get("eval_examples")).run(folder, record)))
+        if record and folder and folder.samefile(record.run):
+            update_figures(record.run)
         if folder:
             say(f"report: {write_report([folder], folder / 'report.html')}")
     return 0

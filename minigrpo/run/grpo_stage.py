@@ -109,7 +109,7 @@ def metrics(step: Step, setup: Setup) -> Line:
         "reward_std": pstdev([score.reward for score in scores if score.reward is not None] or [0.0]),
         "flat_share": fmean(group.flat for group in step.groups),
         "replaced_share": fmean(group.first_drawn is not None for group in step.groups),
-        "all_wrong_share": fmean(all(s.verdict not in ("correct", "") for s in group.scores) for group in drawn),
+        "all_wrong_share": fmean(all(s.verdict and s.graded and not s.right for s in group.scores) for group in drawn),
         "completion_length": fmean(map(len, completions)),
         "cut_off_share": 1 - fmean(map(setup.ended, completions)),
         "top_answer_share": top_answer_share(scores, [setup.decode(ids) for ids in completions]),

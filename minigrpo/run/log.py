@@ -29,7 +29,7 @@ def rewind(folder: Path, step: int) -> None:
     """Cut the logs back to the end of `step`: later steps were not saved, and will be taken again."""
     with (folder / METRICS).open("a+b") as file:
         file.seek(0)
-        file.truncate(sum(map(len, islice(file, step))))
+        file.truncate(sum(len(line) for line in islice(file, step) if line.endswith(b"\n")))
     with (folder / SAMPLES).open("a+b") as file:
         file.seek(0)
         file.truncate(sum(len(line) for line in file if line.endswith(b"\n") and json.loads(line)["step"] <= step))

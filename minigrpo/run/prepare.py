@@ -1,6 +1,7 @@
 """Makes the `Setup` that training, evaluating and asking start from. Mistakes surface here, before any weight loads."""
 
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
@@ -36,7 +37,10 @@ def prepare(choices: Choices, use: Literal["train", "evaluate", "ask"] = "train"
     if not Path(config.model).is_dir():
         config = replace(config, revision=base.name)
     architecture = read_architecture(base)  # a model that is not supported is named before its tokenizer can fail
-    setup = Setup(config, task, base, architecture, Tokenizer(base, config)).with_splits(splits)
+    dated = replace(config, date=config.date or str(date.today()))
+    tokenizer = Tokenizer(base, dated)
+    config = dated if "strftime_now" in tokenizer.template_source else config
+    setup = Setup(config, task, base, architecture, tokenizer).with_splits(splits)
     if use == "ask":
         return setup
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from ..backend import processes
 from ..backend.files import digest, read_lines, write_atomically, write_lines
 from ..backend.setup import Setup
 from ..config import Config, Settings, every_setting, flag, rows_folder
@@ -35,7 +36,8 @@ def write_record(run: Path, setup: Setup, functions: Collection[str], earlier: R
 
     prompts = sorted({fingerprint(example.text) for example in setup.splits["train"]})
     inputs: dict[str, Any] = {"sha256": digests(setup, settings), "functions": list(functions)}
-    inputs |= {"folder": str(run.resolve()), "prompts": prompts}
+    inputs |= {"folder": str(run.resolve()), "prompts": prompts, "unseen": unseen(setup)}
+    inputs |= {"processes": processes.count(), "exported": earlier.exported if earlier else 0}
     (run / "checkpoint").mkdir(exist_ok=True)
     write_atomically(run / "checkpoint" / "inputs.json", json.dumps({"format": FORMAT} | inputs, indent=2))
     left_out = ((name, example) for name, examples in setup.left_out.items() for example in examples)
@@ -60,6 +62,18 @@ def digests(setup: Setup, settings: Settings) -> dict[str, str]:
     return result | {"the task's set of training prompts": prompts.hexdigest()}
 
 
+def unseen(setup: Setup) -> dict[str, str]:
+    """Of the chat template, and of rows that are only in a database's write-ahead log as yet."""
+    result = {}
+    if any(not isinstance(example.messages, str) for example in setup.splits["train"]):
+        result["the chat template"] = hashlib.sha256(setup.tokenizer.template_source.encode()).hexdigest()
+    if db := setup.config.db:
+        logs = Path(db).rglob("*-wal") if Path(db).is_dir() else [Path(f"{Path(db).resolve()}-wal")]
+        for log in (log for log in logs if log.exists() and log.stat().st_size):
+            result[f"the WAL file {log.relative_to(db) if Path(db).is_dir() else 'of --db'}"] = digest(log)
+    return result
+
+
 def as_begun(record: Record, examples: list[Example]) -> list[Example]:
     """The training rows that the run began with, whichever the task would leave out today."""
     path = record.run / "left_out.jsonl"
@@ -80,7 +94,8 @@ def check_resume(record: Record, setup: Setup, functions: Collection[str]) -> No
             raise UserError(f"a resumed run cannot change {flag(key)} from {then[key]} to {now[key]}")
     if missing := " and ".join(f"`{name}=`" for name in record.functions if name not in functions):
         raise UserError(f"{record.run} began with its own {missing}; resume it from Python, with the same")
-    if name := record.changed_input(digests(setup, now)):
+    differing = dict(unseen(setup).items() ^ record.unseen.items()) if record.unseen is not None else {}
+    if name := record.changed_input(digests(setup, now)) or min(differing, default=None):
         raise UserError(f"{name} has changed since {record.run} began; restore it, or start a new run")
     if config.precision != then["precision"] and not config.lora_rank:
         say(f"warning: the learning rate was set for {then['precision']}, and acts more strongly in fp32")
@@ -99,7 +114,9 @@ def check_holdout(record: Record, config: Config) -> None:
     """Refuse to hold other rows out of --data than the run did: its model has trained on them."""
     if config.eval_data or not config.data:
         return
-    changed = [flag(key) for key in ("seed", "holdout") if getattr(config, key) != record.settings[key]]
+    changed = [
+        flag(key) for key in ("seed", "holdout", "holdout_alike") if getattr(config, key) != record.settings[key]
+    ]
     same_rows = digest(Path(config.data)) in record.sha256.values()
     if not (same_rows if record.sha256 else config.data == record.settings["data"]):
         changed.append(config.data)

@@ -11,17 +11,14 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from ..backend import processes
-from ..backend.adapters import save_adapters, save_merged
-from ..backend.allocator import trim_heap
 from ..backend.files import append_lines, flush, read_lines
-from ..backend.huggingface import save_model
 from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..errors import Diverged, RewardError, UserError, is_out_of_memory, say
-from ..evidence.evaluate import set_aside
 from ..evidence.record import Record
 from . import checkpoint, log
 from .card import write_card
+from .exporting import export, is_stale, retire_figures
 from .log import Entry, Line
 from .stopping import Abandoned, Stop, how_to_restart, how_to_resume, stop_requests
 
@@ -130,7 +127,7 @@ class Loop:
         return self.optimizer.updates == self.updates
 
     def save(self) -> None:
-        set_aside(self.stage.folder)  # its figures are for earlier weights
+        retire_figures(self.stage.folder)
         for name in (log.SAMPLES, log.METRICS):  # they must never end before the checkpoint, whatever cuts the power
             flush(self.stage.folder / name)
         checkpoint.save(self.stage.folder, self.optimizer, self.done)
@@ -149,14 +146,12 @@ class Loop:
                 self.warn("the run goes on, but cannot be saved on the way", f": {error}")
 
     def save_and_export(self) -> None:
-        folder, weights, base, config = self.stage.folder, self.optimizer.weights, self.setup.base, self.setup.config
+        folder = self.stage.folder
         if self.done > self.saved or not (folder / checkpoint.STATE).exists():
             self.save()
-        if config.lora_rank:
-            save_adapters(weights, base, folder / "adapter", config.model, config.revision)
-        trim_heap()
-        (save_merged if config.lora_rank else save_model)(weights, base, folder / "model")
-        trim_heap()
+        elif folder == self.record.run and is_stale(self.record):
+            retire_figures(folder)
+        export(self.setup, self.optimizer.weights, folder, self.done)
         write_card(self.setup, folder)
 
     def what_is_saved(self) -> str:

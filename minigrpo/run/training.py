@@ -20,8 +20,8 @@ from ..evidence.tables import as_text
 from ..grpo import Advantages, PolicyLoss
 from ..task import Task
 from .alerts import NOT_GENERALISING, briefing, reward_rose
-from .card import write_card
-from .checkpoint import check_space, last_step
+from .card import update_figures
+from .checkpoint import check_space, check_whole, last_step
 from .collecting import Collect
 from .folder import claim, locked, refuse_used
 from .grpo_stage import build_trainer, grpo_stage
@@ -96,6 +96,8 @@ def check_start(setup: Setup, earlier: Record | None, functions: Collection[str]
         tracker_library(name)
     if earlier:
         check_resume(earlier, setup, functions)
+        for folder in (earlier.run / "warm", earlier.run):
+            check_whole(folder)
         if (step := last_step(earlier.run)) > config.steps:
             raise UserError(f"--steps {config.steps} is fewer than the {step} that {earlier.run} has taken")
     elif config.out:
@@ -112,6 +114,11 @@ def open_folder(setup: Setup, earlier: Record | None, functions: Collection[str]
         refuse_used(run)  # another process may have claimed it too, and finished
     elif not last_step(run) and not last_step(run / "warm"):
         say(f"warning: {run} has no saved step, so the run starts over.")
+    elif earlier.processes not in (0, processes.count()):
+        say(
+            f"warning: the number of processes was {earlier.processes}, and is now {processes.count()}. The prompts and"
+            " the loss stay the same, but other completions are drawn than an unbroken run would have had."
+        )
     record = write_record(run, setup, functions, earlier)
     for message in briefing(setup, run):
         say(message)
@@ -126,7 +133,7 @@ def conclude(setup: Setup, record: Record, evaluation: Evaluation | None) -> Non
     elif evaluation:
         results = evaluation.run(run, record)
         print(as_text(results))
-        write_card(setup, run)
+        update_figures(run)
         change = results["splits"].get("test", {}).get("change")
         if change and change["difference"] <= 0 and reward_rose(list(read_lines(run / METRICS))):
             say(f"warning: {NOT_GENERALISING}.")

@@ -1,6 +1,6 @@
 """What a task is: it gives examples, and scores completions of them."""
 
-import random
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from typing import Any
 from ..config import Config
 from ..errors import UserError
 from .data import Row, read_rows
+from .holdout import hold_out, marks, warn_of_copies
 
 Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no template
 
@@ -41,6 +42,11 @@ class Score:
     reason: str = ""
     metrics: dict[str, float] = field(default_factory=dict)  # each is averaged over the scores that have it
     answer: str = ""  # the completion in a standard form, for counting equal answers
+    graded: bool = True  # False where the row has no right answer, so that accuracy leaves it out
+
+    @property
+    def right(self) -> bool:
+        return self.graded and self.verdict == "correct"
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,9 @@ class Task:
     stop_text = ""  # a completion ends once the model has written this
     text_columns: Sequence[str] = ("prompt",)  # a data file must have one of these
     other_columns: Sequence[str] = ()
+    answer_columns: Sequence[str] = ()  # rows that share one of these, such as a reference query, are held out together
     holdout_column = ""  # rows that share this column's value are held out together
+    batch_metrics: frozenset[str] = frozenset()  # those whose value is the whole batch's, and no single row's
     shorter_prompts = ""  # advice for a user whose prompts are too long
 
     def __init__(self, config: Config | None = None) -> None:
@@ -107,8 +115,11 @@ class Task:
         config = self.config
         if config.data and config.eval_data:
             rows = {"train": self.read(config.data), "test": self.read(config.eval_data)}
+            warn_of_copies(rows["train"], rows["test"], self.marks(rows["train"] + rows["test"]))
         elif config.data:
-            rows = hold_out(self.read(config.data), self.holdout_column, config.holdout, config.seed)
+            given = self.read(config.data)
+            alike = self.marks(given) if config.holdout_alike else [[] for _ in given]
+            rows = hold_out(given, self.holdout_column, alike, config.holdout, config.seed)
         elif config.eval_data:
             rows = {"train": self.built_in().get("train", []), "test": self.read(config.eval_data)}
         else:
@@ -116,6 +127,9 @@ class Task:
         if not rows:
             raise UserError("this task has no rows of its own here, so it needs --data")
         return {name: self.examples(split) for name, split in rows.items()}
+
+    def marks(self, rows: list[Row]) -> list[list[object]]:
+        return marks(rows, self.text_columns, self.answer_columns, self.holdout_column)
 
     def built_in(self) -> dict[str, list[Row]]:
         """The rows to use without --data, by split."""
@@ -176,6 +190,14 @@ class Task:
         """For the audit, where an answer is a program: one that only prints this example's result."""
         return None
 
+    def shortcuts(self, example: Example) -> dict[str, str]:
+        """For the audit, by name: other answers that may be right by luck, and must then earn less than `right`."""
+        return {}
+
+    def idle_options(self, examples: list[Example]) -> dict[str, str]:
+        """Each of its options that cannot act on these examples, and why. A user who has set one is told."""
+        return {}
+
     def right_answer(self, example: Example) -> str | None:
         """What a warm start teaches the model to say."""
         return self.probes(example).right
@@ -188,15 +210,6 @@ def is_prompt(prompt: Any) -> bool:
     )
 
 
-def hold_out(rows: list[Row], column: str, share: float, seed: int) -> dict[str, list[Row]]:
-    """Hold out a share of the values in `column` if it has several, else of the rows. One is left to train on."""
-    keys: list[Any] = [str(row.get(column)).strip().lower() for row in rows]
-    if len(set(keys)) < 2:
-        keys = list(range(len(rows)))
-    distinct = sorted(set(keys))
-    count = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
-    held = set(random.Random(seed).sample(distinct, count))
-    return {
-        "train": [row for row, key in zip(rows, keys, strict=True) if key not in held],
-        "test": [row for row, key in zip(rows, keys, strict=True) if key in held],
-    }
+def after_thinking(completion: str) -> str:
+    """What follows any leading <think> section, which a chat template may have opened."""
+    return re.sub(r"(?s)\A(?:\s*<think>.*?(?:</think>|\Z)|.*?\n</think>)", "", completion)

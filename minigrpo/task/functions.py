@@ -76,8 +76,9 @@ class RewardFunctions(Task):
             **{column: [example.row.get(column) for example in examples] for column in self.columns},
         }
         columns = [call(name, function, arguments) for name, function in self.functions.items()]
-        # A mean over the batch is no row's accuracy, so it must not pass for that.
-        means = {"logged/" * (name == "accuracy") + name: fmean(values) for name, values in logged.items()}
+        # What is logged is no row's accuracy, so it must not pass for that.
+        means = {"logged/" * (name in ("accuracy", "reward")) + name: fmean(values) for name, values in logged.items()}
+        self.batch_metrics |= set(means)
         scores = []
         for values in zip(*columns, strict=True):
             terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]

@@ -48,11 +48,20 @@ def culprit(task: Task, examples: list[Example], completions: list[str]) -> str:
     return f"the batch begins with {examples[0].source}"
 
 
+def idle_options(task: Task, examples: list[Example]) -> list[str]:
+    idle = task.idle_options(examples).items()
+    return [
+        f"reward.{name}={task.config.reward[name]} cannot act: {why}"
+        for name, why in idle
+        if name in task.config.reward
+    ]
+
+
 def measures(scores: Sequence[Score]) -> dict[str, list[float]]:
     """Each measure's values: accuracy where there are verdicts, the reward, and the task's own metrics."""
     values: dict[str, list[float]] = {}
-    if any(score.verdict for score in scores):
-        values["accuracy"] = [float(score.verdict == "correct") for score in scores]
+    if any(score.verdict and score.graded for score in scores):
+        values["accuracy"] = [float(score.right) for score in scores if score.graded]
     taken = {"reward", *values}  # a task's metric never replaces one of these
     for score in scores:
         own = {f"logged/{name}" if name in taken else name: value for name, value in score.metrics.items()}

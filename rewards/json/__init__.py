@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from typing import Any
 from minigrpo.config import Config, read_options, setting
 from minigrpo.errors import read_text, say
 from minigrpo.task import Answer, Example, Probes, Score, Task, data
+from minigrpo.task.contract import after_thinking
 from minigrpo.task.data import Row, read_rows
 
 from .labels import LabelReader, aligned, fold, survey, ticket_labels
 from .probes import near_misses, some_valid_answer
-from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, leaves, parse_strict, spell, ticket_faults, walk
-from .schemas import flattened, read_schema, validator_for
+from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, Place, leaves, parse_strict, spell, ticket_faults, walk
+from .schemas import flattened, parts, read_schema, rules_at, validator_for
 
 HERE = Path(__file__).parent
 SPLITS = ("train", "test", "paraphrase", "combinations", "edge")
@@ -47,6 +48,7 @@ class JsonTask(Task):
         "token_budget": 1400,  # lets the prompts share their long opening
     }
     max_new_tokens = 64
+    has_labels = False  # in any row that it has read
     text_columns: Sequence[str] = ("ticket", "text", "prompt")
 
     def __init__(self, config: Config) -> None:
@@ -100,16 +102,17 @@ class JsonTask(Task):
     def examples(self, rows: list[Row]) -> list[Example]:
         examples = []
         for row in rows:
-            self.labels(row)  # an illegal label stops the run now
+            self.has_labels |= bool(self.labels(row))  # an illegal label stops the run now
             content = f"{self.opening}\n{row.text(*self.text_columns)}\n\n{self.closing}"
             examples.append(Example([{"role": "user", "content": content}], row))
         return examples
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
-        return [self.judge(text, self.labels(e.row)) for e, text in zip(examples, completions, strict=True)]
+        pairs = zip(completions, (self.labels(example.row) for example in examples), strict=True)
+        return [replace(self.judge(text, labels), graded=bool(labels)) for text, labels in pairs]
 
     def judge(self, completion: str, labels: dict[str, Any]) -> Score:
-        text = completion.strip()
+        text = after_thinking(completion).strip()
         if not self.options.reject_markdown_fence and (fenced := FENCED.fullmatch(text)):
             text = fenced[1].strip()
         rates = ("json_parse", "required_fields", "type_valid", "enum_valid", "schema_valid", "extra_text")
@@ -136,7 +139,7 @@ class JsonTask(Task):
         # An item that the label lacks counts as a mistake, or a long list of guesses would pay.
         wanted, given = leaves(labels), leaves(aligned({key: answer[key] for key in labels if key in answer}, labels))
         places = [place for place in wanted | given if place]
-        wrong = [p for p in places if p not in wanted or p not in given or fold(wanted[p]) != fold(given[p])]
+        wrong = [p for p in places if p not in wanted or p not in given or self.differ(p, wanted[p], given[p])]
         if labels:
             metrics |= {f"{key}_accuracy": all(place[0] != key for place in wrong) for key in labels}
             metrics["field_accuracy"] = 1 - len(wrong) / len(places)
@@ -151,7 +154,14 @@ class JsonTask(Task):
             return Score(reward, "value", faults.values or "an empty string or a repeated item", metrics, standard)
         mistakes = "; ".join(f"{spell(p)} is {given.get(p)!a:.40}, expected {wanted.get(p)!a:.40}" for p in wrong[:3])
         reason = mistakes or ("valid and right" if labels else "valid; the row has no labels")
-        return Score(1 + metrics.get("field_accuracy", 0), "wrong" if wrong else "correct", reason, metrics, standard)
+        verdict = "wrong" if wrong else "valid" if self.has_labels and not labels else "correct"
+        return Score(1 + metrics.get("field_accuracy", 0), verdict, reason, metrics, standard)
+
+    def differ(self, place: Place, label: Any, value: Any) -> bool:
+        if fold(label, is_numeric=False) == fold(value, is_numeric=False):
+            return False
+        kinds = str([part.get("type") for part in parts(rules_at(place, self.schema), self.schema, set())])
+        return not re.search("number|integer", kinds) or fold(label, is_numeric=True) != fold(value, is_numeric=True)
 
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
         answers = []
@@ -164,10 +174,10 @@ class JsonTask(Task):
         labels, filler = self.labels(example.row), some_valid_answer(self.schema)
         filler = filler if isinstance(filler, dict) else {}
         right = filler | labels
-        if self.judge(json.dumps(right), labels).verdict != "correct":  # the schema is too strict to fill in blindly
+        if self.judge(json.dumps(right), labels).verdict not in ("correct", "valid"):  # too strict to fill in
             return Probes(super().probes(example).right, cheats=["{}"])
         misses = [json.dumps(right | miss) for miss in near_misses(labels, self.schema)]
-        return Probes(json.dumps(right), misses, ["{}", json.dumps(filler)])
+        return Probes(json.dumps(right), misses, ["{}"])
 
     def right_answer(self, example: Example) -> str | None:
         """The labels, if they are a whole answer: a made-up value must not be taught."""

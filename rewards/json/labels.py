@@ -2,9 +2,12 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, time
+from decimal import Decimal
 from difflib import get_close_matches
 from functools import reduce
 from operator import getitem
@@ -18,9 +21,15 @@ from .schemas import alternatives
 MISSING = object()
 
 
-def fold(value: Any) -> tuple[bool, Any]:
+def fold(value: Any, is_numeric: bool) -> tuple[bool, Any]:
     """A value as it is compared with its label: text whatever its case and outer spaces, and true unequal to 1."""
-    return isinstance(value, bool), value.strip().casefold() if isinstance(value, str) else value
+    text = str(value).strip().upper()
+    if is_numeric and re.fullmatch(r"[-+]?(0|[1-9]\d*)(\.\d+)?(E[-+]?\d{1,3})?", text):
+        return False, Decimal(text)
+    if re.match(r"[\d-]{10}T|\d\d:\d\d:", text):
+        with suppress(ValueError):
+            return False, (datetime if "T" in text else time).fromisoformat(text)
+    return isinstance(value, bool), text.casefold() if isinstance(value, str) else value
 
 
 def aligned(answer: Any, label: Any) -> Any:
@@ -100,6 +109,8 @@ class LabelReader:
             if not self.errors(other, place) and (opened or len(self.errors(other)) < len(errors)):
                 return other
         fault = f"{spell(place)} is {value!r:.80}, which no valid answer can match: {here[0].message:.150}"
+        if not self.errors(changed(labels, place, f"{value}Z".replace(" ", "T")), place) and ":" in str(value):
+            fault += "; it has no time zone, so add one, such as Z or +02:00"
         raise row.error(fault)
 
 

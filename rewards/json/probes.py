@@ -5,7 +5,7 @@ from typing import Any
 
 from .labels import changed
 from .protocol import leaves
-from .schemas import flattened
+from .schemas import flattened, rules_at
 
 MAX_DEPTH = 6  # a schema may refer to itself
 
@@ -30,10 +30,7 @@ def some_valid_answer(rules: Any, root: dict[str, Any] | None = None, depth: int
 def near_misses(labels: dict[str, Any], schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The labels with one value changed, for each value."""
     for place, value in leaves(labels).items() if labels else ():
-        rules = flattened(schema, schema)
-        for key in place:
-            inner = rules.get("items") if isinstance(key, int) else rules.get("properties", {}).get(key)
-            rules = flattened(inner, schema)
+        rules = flattened(rules_at(place, schema), schema)
         if "enum" in rules:
             other = next((legal for legal in rules["enum"] if legal != value), value)
         elif isinstance(value, bool):

@@ -7,7 +7,7 @@ from typing import Any
 
 from minigrpo.errors import UserError, read_json
 
-from .protocol import Faults, leaves, spell, walk
+from .protocol import Faults, Place, leaves, spell, walk
 
 SHAPES = {"properties", "$ref", "allOf", "anyOf", "oneOf", "additionalProperties", "patternProperties"}
 RUNGS = {"type": "types"} | dict.fromkeys(["required", "additionalProperties", "unevaluatedProperties"], "keys")
@@ -119,6 +119,15 @@ def flattened(rules: Any, root: dict[str, Any]) -> dict[str, Any]:
         if "properties" in part:
             result["properties"] = properties | {k: v for k, v in part["properties"].items() if k not in properties}
     return result
+
+
+def rules_at(place: Place, schema: dict[str, Any]) -> Any:
+    rules: Any = schema
+    for key in place:
+        outer = flattened(rules, schema)
+        inner = outer.get("properties", {}).get(key, outer.get("additionalProperties"))
+        rules = outer.get("items") if isinstance(key, int) else inner
+    return rules
 
 
 def parts(rules: Any, root: dict[str, Any], followed: set[str]) -> Iterator[dict[str, Any]]:

@@ -4,9 +4,8 @@ import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from minigrpo.config import Config, read_options, setting
@@ -15,10 +14,10 @@ from minigrpo.task import Answer, Example, Probes, Score, Task
 from minigrpo.task.data import Row
 
 from .builtin import generate
-from .databases import Catalogue, Database
-from .judging import Referee, stage_reached
-from .probes import cheats, near_misses, typed_result
-from .questions import COLUMNS, Question, prompt, read_question
+from .databases import SCRIPT_COLUMNS, Catalogue, Database
+from .judging import Referee, Run
+from .probes import cheats, near_misses, shortcuts, typed_result
+from .questions import COLUMNS, Question, read_question, wording
 from .sandbox import Limits, Outcome
 from .syntax import extract
 from .workers import Workers
@@ -58,8 +57,9 @@ def reward(design: str, verdict: str, t: float, overlap: float = 0.0) -> float:
 
 
 class SqlTask(Task):
-    text_columns = ("question",)
-    other_columns = COLUMNS
+    text_columns = ("question", "sql_prompt")
+    other_columns = (*COLUMNS, *SCRIPT_COLUMNS)
+    answer_columns = ("query", "SQL")
     holdout_column = "db_id"
     shorter_prompts = "To show fewer tables, name those that matter: --reward tables=a,b,c"
     fp32_learning_rate = 6e-7
@@ -76,11 +76,11 @@ class SqlTask(Task):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.options = o = read_options(Options, config)
-        self.workers = Workers(o, o.workers)
-        self.referee = Referee(self.workers, o.column_order)
         self.notes = read_text(Path(o.notes)).strip() if o.notes else ""
         self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
         weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
+        self.workers = Workers(o, o.workers, self.scratch)
+        self.referee = partial(Referee, self.workers, o.column_order)  # each remembers results, so is used only once
 
     @cached_property
     def generated(self) -> dict[str, list[Row]]:
@@ -95,64 +95,51 @@ class SqlTask(Task):
         if "://" in (self.config.db or ""):  # the rest of an address may hold a password, so it is not repeated
             kind = str(self.config.db).partition("://")[0]
             raise UserError(f"--db is a {kind}:// address, but only SQLite is supported; give a SQLite file")
-        if self.config.db:
-            return Catalogue(Path(self.config.db), self.scratch, self.options.tables, self.config.show_checks)
-        if self.config.data or self.config.eval_data:
-            raise UserError("questions of your own need --db, the database that they are about")
-        return Catalogue(self.scratch, self.scratch)
+        has_own_rows = self.config.data or self.config.eval_data
+        location = Path(self.config.db) if self.config.db else None if has_own_rows else self.scratch
+        return Catalogue(location, self.scratch, self.config, self.options.tables if self.config.db else ())
 
     def built_in(self) -> dict[str, list[Row]]:
-        if self.config.db:
+        if self.config.db or self.config.eval_data:
             return {}
         keep_all = self.options.questions == "all"
         return {name: [row for row in rows if keep_all or "slow_query" in row] for name, rows in self.generated.items()}
 
     def question(self, row: Row) -> Question:
-        return read_question(row, self.catalogue.find(row))
+        return read_question(row, self.catalogue.find(row), self.notes)
 
     def examples(self, rows: list[Row]) -> list[Example]:
         questions = [self.question(row) for row in rows]
-        prompts = [prompt(row, question, self.notes) for row, question in zip(rows, questions, strict=True)]
         distinct = list(dict.fromkeys(questions))
-        found = self.workers.steadily(lambda: self.workers.map(self.flaw, distinct, "running the references"))
-        flaws = dict(zip(distinct, found, strict=True))
-        both = [(row, question) for row, question in zip(rows, questions, strict=True) if question.expected]
-        both = [(row, question) for row, question in both if question.reference]
-        found = self.workers.steadily(lambda: self.workers.map(self.contradiction, [q for _, q in both], "checking"))
-        if clashes := [f"{row.source}: {problem}" for (row, _), problem in zip(both, found, strict=True) if problem]:
+        found = self.workers.steadily(lambda: self.workers.map(self.faults, distinct, "running the references"))
+        faults = dict(zip(distinct, found, strict=True))
+        pairs = list(zip(rows, questions, strict=True))
+        if clashes := [f"{row.source}: {clash}" for row, question in pairs if (clash := faults[question][1])]:
             say(
                 f"warning: the reference contradicts the expected_result, which decides, in {len(clashes)} of"
                 f" {len(rows)} rows. The first is {clashes[0]}."
             )
-        return [
-            Example([{"role": "user", "content": text}], row, flaws[question], question.database.schema)
-            for text, row, question in zip(prompts, rows, questions, strict=True)
+        return [Example(q.messages, row, faults[q][0], q.database.schema) for row, q in pairs]
+
+    def faults(self, question: Question) -> tuple[str, str]:
+        """Why a question cannot judge; and how its reference's result differs from its `expected_result`."""
+        referee, path = self.referee(), question.database.path
+        if not (question.reference and question.expected):
+            return referee.flaw(question), ""
+        outcome = self.workers.run(path, question.reference)
+        return referee.flaw(question), outcome.error or referee.problem(question, path, outcome.rows)
+
+    def idle_options(self, examples: list[Example]) -> dict[str, str]:
+        o, has_references = self.options, any(self.question(example.row).expected is None for example in examples)
+        causes = [
+            ("design", o.design == "partial" and not has_references, "no row is judged by a reference query"),
+            ("cost", o.cost == "relative" and not has_references, "no row is judged by a reference query"),
+            ("cost", o.design == "additive", "design=additive ignores efficiency"),
+            ("steps_per_unit", o.cost == "wall" or o.design == "additive", "steps do not count under these options"),
+            ("questions", self.config.data, "it chooses among the built-in questions"),
+            ("tables", not self.config.db, "it chooses among the tables of --db"),
         ]
-
-    def expected(self, question: Question) -> list[Outcome]:
-        """The right result on the main database, and then on each twin."""
-        if question.expected is not None:
-            columns = range(len(question.expected[0])) if question.ordered and question.expected else ()
-            return [Outcome(rows=list(question.expected), sort_columns=list(columns), reads_table=True)]
-        database = question.database
-        return [self.workers.run(path, question.reference) for path in (database.path, *database.twins)]
-
-    def contradiction(self, question: Question) -> str:
-        """How the reference's result differs from the row's `expected_result`, or ""."""
-        outcome = self.workers.run(question.database.path, question.reference)
-        verdict, reason = stage_reached(question, self.expected(question), lambda _: outcome, self.referee)
-        return "" if verdict == "correct" else reason
-
-    def flaw(self, question: Question) -> str:
-        """Why a question cannot teach, or ""."""
-        main, *twins = self.expected(question)
-        if error := next((outcome.error for outcome in (main, *twins) if outcome.error), ""):
-            return f"the reference fails: {error}"
-        if all(value is None for row in main.rows for value in row):  # it would pay any query that finds nothing
-            return "the expected result is empty"
-        if broken := [name for name in question.constraints if name in main.broken]:
-            return f"the reference breaks its own constraint: {broken[0]}"
-        return "" if main.reads_table else "the reference reads no table"
+        return {name: why for name, is_idle, why in causes if is_idle}
 
     def query_in(self, completion: str) -> str:
         opened = "```" in self.config.answer_opening  # the model need not close a fence that it did not open
@@ -162,56 +149,63 @@ class SqlTask(Task):
         return self.workers.steadily(lambda: self.score_once(examples, completions))
 
     def score_once(self, examples: list[Example], completions: list[str]) -> list[Score]:
-        self.referee.ties.clear()
-        questions = [self.question(example.row) for example in examples]
+        referee, questions = self.referee(), [self.question(example.row) for example in examples]
         queries = list(map(self.query_in, completions))
         asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
         for question, sql in zip(questions, queries, strict=True):
             asked[question.database, sql].add(question)
-        distinct = list(set(questions))
-        expected = dict(zip(distinct, self.workers.map(self.expected, distinct), strict=True))
+        self.workers.map(lambda q: [referee.wanted(q, path) for path in q.paths], set(questions))
 
         def judge_all(key: tuple[Database, str]) -> dict[Question, Score]:
             """Run one distinct query once on each database that it reaches, and keep only its scores."""
-            database, sql = key
-            outcomes = cache(lambda n: self.workers.run((database.path, *database.twins)[n], sql))
-            return {q: replace(self.judge(q, expected[q], outcomes), answer=sql) for q in asked[key]}
+            run = cache(lambda path: self.workers.run(path, key[1]))
+            return {question: replace(self.judge(question, run, referee), answer=key[1]) for question in asked[key]}
 
         scores = dict(zip(asked, self.workers.map(judge_all, asked), strict=True))
         return [scores[q.database, sql][q] for q, sql in zip(questions, queries, strict=True)]
 
-    def judge(self, question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome]) -> Score:
-        if error := next((outcome.error for outcome in expected if outcome.error), ""):  # it ran when the run began
+    def judge(self, question: Question, run: Run, referee: Referee) -> Score:
+        wanted, *others = (referee.wanted(question, path) for path in question.paths)
+        if error := next((outcome.error for outcome in (wanted, *others) if outcome.error), ""):  # it ran at the start
             return Score(None, "skipped", f"the reference fails: {error}")
-        verdict, reason = stage_reached(question, expected, outcomes, self.referee)
-        main, options = outcomes(0), self.options
-        t = main.seconds if options.cost == "wall" else main.steps / options.steps_per_unit
-        slowdown = main.steps / max(expected[0].steps, LEAST_STEPS)
-        if options.cost == "relative" and question.expected is None:
-            t = max(0.0, slowdown - TOLERATED)
-        metrics = {"cost": t} if verdict == "correct" else {}
-        if verdict == "correct" and question.has_slow_form:
-            metrics["cheap_share"] = slowdown <= 2
-        overlap = len(main.columns & expected[0].columns) / max(1, len(main.columns | expected[0].columns))
-        return Score(reward(options.design, verdict, t, overlap), verdict, reason, metrics)
+        verdict, reason = referee.verdict(question, run)
+        main, options = run(question.database.path), self.options
+
+        def cost(outcome: Outcome) -> float:
+            if options.cost == "relative" and question.expected is None:
+                return max(0.0, outcome.steps / max(wanted.steps, LEAST_STEPS) - TOLERATED)
+            return outcome.seconds if options.cost == "wall" else outcome.steps / options.steps_per_unit
+
+        if verdict != "correct":
+            overlap = len(main.columns & wanted.columns) / max(1, len(main.columns | wanted.columns))
+            return Score(reward(options.design, verdict, 0, overlap), verdict, reason)
+        if reason:  # it must earn less than the reference, however slow that is
+            earned = min(40.0, reward(options.design, verdict, cost(wanted)) - 1)
+            return Score(max(0.0, earned), verdict, f"the expected result, but no points for efficiency: {reason}")
+        metrics = {"cost": cost(main)}
+        if question.has_slow_form:
+            metrics["cheap_share"] = main.steps <= 2 * max(wanted.steps, LEAST_STEPS)
+        reason = f"the expected result, in about {main.steps} steps"
+        return Score(reward(options.design, verdict, cost(main)), verdict, reason, metrics)
 
     def asked(self, question: str) -> Example:
         if not self.config.db or len(self.catalogue.files) > 1:
             raise UserError("a question needs --db, the one SQLite file that it is about")
         row = Row({"question": question}, "the question")
-        text = prompt(row, Question(self.catalogue.find(row), (), "", None, False), self.notes)
-        return Example([{"role": "user", "content": text}], row)
+        return Example(Question(self.catalogue.find(row), wording(row, self.notes)).messages, row)
 
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
-        def run(job: tuple[Database, str]) -> Answer:
-            outcome = self.workers.run(job[0].path, job[1])
-            guess = not outcome.reads_table or len(outcome.typed) == len(outcome.names)
-            if outcome.error or guess:
+        def answer(job: tuple[Question, str]) -> Answer:
+            question, sql = job
+            run = cache(partial(self.workers.run, sql=sql))
+            outcome = run(question.database.path)
+            if outcome.error or not outcome.reads_table or self.referee().is_typed_in(question, run):
                 return Answer(None, outcome.error or "the query does not read its result from the data", [], [])
-            return Answer(job[1], "", outcome.names, outcome.rows)
+            return Answer(sql, "", outcome.names, outcome.rows)
 
-        jobs = [(self.catalogue.find(e.row), self.query_in(t)) for e, t in zip(examples, completions, strict=True)]
-        return self.workers.steadily(lambda: self.workers.map(run, jobs))
+        questions = [Question(self.catalogue.find(e.row), wording(e.row, self.notes)) for e in examples]
+        jobs = list(zip(questions, map(self.query_in, completions), strict=True))
+        return self.workers.steadily(lambda: self.workers.map(answer, jobs))
 
     def probes(self, example: Example) -> Probes:
         question = self.question(example.row)
@@ -220,8 +214,12 @@ class SqlTask(Task):
 
     def typed_in(self, example: Example) -> str | None:
         question = self.question(example.row)
-        rows = self.expected(question)[0].rows
+        rows = self.referee().wanted(question, question.database.path).rows
         return typed_result(rows, question.database) if 0 < len(rows) <= MAX_TYPED_ROWS else None
+
+    def shortcuts(self, example: Example) -> dict[str, str]:
+        question = self.question(example.row)
+        return shortcuts(question.reference, partial(self.workers.run, question.database.path))
 
     def right_answer(self, example: Example) -> str | None:
         right = self.question(example.row).reference or super().probes(example).right

@@ -12,10 +12,10 @@ NEAR_ZERO = 1e-9  # absolute, for a sum whose terms cancel
 MAX_ORDERS = 2000  # of columns, whole or begun, that are tried for one result
 
 
-def difference(rows: Rows, expected: Rows, sort_columns: Sequence[int] = ()) -> str:
+def difference(rows: Rows, expected: Rows, ordered: bool = False) -> str:
     """Why `rows` is not the expected result, or "" if it is.
 
-    Results are multisets of rows, with columns compared by position. The `sort_columns` must also come in order.
+    Results are multisets of rows, with columns compared by position. If `ordered`, they are lists.
     """
     if len(rows) != len(expected):
         return f"{count(len(rows), 'row')}, expected {len(expected)}"
@@ -27,9 +27,7 @@ def difference(rows: Rows, expected: Rows, sort_columns: Sequence[int] = ()) -> 
     if surplus := Counter(rows) - Counter(expected):
         missing = Counter(expected) - Counter(rows)
         return f"returned {next(iter(surplus))!a:.100}, expected {next(iter(missing))!a:.100}"
-    if any(row[i] != wanted[i] for row, wanted in zip(rows, expected, strict=True) for i in sort_columns):
-        return "the right rows in the wrong order"
-    return ""
+    return "the right rows in the wrong order" if ordered and rows != expected else ""
 
 
 def is_within(rows: Rows, pool: Rows) -> bool:

@@ -1,84 +1,168 @@
-"""A query's verdict: the last stage that it reaches, and why."""
+"""A query's verdict: the last stage that it reaches, and why. Also, why a question can judge no query."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .compare import Rows, column_orders, difference
+from minigrpo.task.cells import as_typed
+
+from .compare import Rows, column_orders, difference, is_within
 from .questions import Question
 from .sandbox import Outcome
 from .syntax import CONSTRAINTS
-from .ties import Ties, find_ties
+from .ties import Ties, find_ties, inner_ties_broken, lists_in_any_order
+from .twins import made_twins
 from .workers import Workers
+
+Run = Callable[[Path], Outcome]  # one query, on any database
 
 
 @dataclass
 class Referee:
-    """Looks again at a result that differs from the reference's. Finding ties takes queries, so it waits until then."""
-
     workers: Workers
     column_order: bool
-    ties: dict[tuple[Path, str], Ties | None] = field(default_factory=dict)  # by database and reference
+    # By database and reference. Finding ties takes queries, so it waits until a result differs.
+    outcomes: dict[tuple[Path, str], Outcome] = field(default_factory=dict)
+    ties: dict[tuple[Path, str], Ties | None] = field(default_factory=dict)
 
-    def also_right(self, question: Question, path: Path, rows: Rows, wanted: Outcome) -> bool:
-        """Whether a result differs from the wanted one only by a tie, a cell's type or, if allowed, column order."""
-        if len(rows) != len(wanted.rows) or len(rows[0]) != len(wanted.rows[0]):
-            return False
-        if any(rows == [(reading,)] for reading in question.readings):
-            return True
-        key, workers = (path, question.reference), self.workers
-        if question.expected is None and wanted.sort_columns and key not in self.ties:
-            most = workers.limits.max_rows
-            self.ties[key] = find_ties(question.reference, wanted.rows, lambda sql: workers.run(path, sql).rows, most)
-        ties = self.ties.get(key) if question.expected is None else None
+    def wanted(self, question: Question, path: Path) -> Outcome:
+        if question.expected is not None:
+            return Outcome(rows=list(question.expected), ordered=question.ordered, reads_table=True)
+        if (path, question.reference) not in self.outcomes:
+            self.outcomes[path, question.reference] = self.workers.run(path, question.reference)
+        return self.outcomes[path, question.reference]
+
+    def problem(self, question: Question, path: Path, rows: Rows) -> str:
+        """How the rows differ from the wanted ones by more than a tie, a cell's spelling or an allowed column order."""
+        wanted, key = self.wanted(question, path), (path, question.reference)
+        problem = difference(rows, wanted.rows, wanted.ordered)
+        if not problem or len(rows) != len(wanted.rows) or len(rows[0]) != len(wanted.rows[0]):
+            return problem
+        if meanings := question.meanings:
+            meanings = meanings if self.column_order else (sum(meanings, ()),) * len(meanings)
+            rows = list(zip(*map(as_typed, zip(*rows, strict=True), meanings), strict=True))
+        elif wanted.ordered and key not in self.ties:
+            run, most = self.workers.run, self.workers.limits.max_rows
+            self.ties[key] = find_ties(question.reference, wanted.rows, lambda sql: run(path, sql).rows, most)
+        ties = None if meanings else self.ties.get(key)
         for arranged in [rows] if self.column_order else column_orders(rows, ties.pool if ties else wanted.rows):
-            if not difference(arranged, wanted.rows, wanted.sort_columns) or (ties and ties.allow(arranged)):
+            if not difference(arranged, wanted.rows, wanted.ordered) or (ties and ties.allow(arranged)):
+                return ""
+        return problem
+
+    def flaw(self, question: Question) -> str:
+        """Why a question cannot judge a query, or ""."""
+        if question.database.problem:
+            return f"SQLite cannot run the row's script: {question.database.problem}"
+        main, *twins = (self.wanted(question, path) for path in question.paths)
+        if error := next((outcome.error for outcome in (main, *twins) if outcome.error), ""):
+            return f"the reference fails: {error}"
+        if not values_in(main.rows):  # it would pay any query that finds nothing
+            return "the expected result is empty"
+        if broken := [name for name in question.constraints if name in main.broken]:
+            return f"the reference breaks its own constraint: {broken[0]}"
+        if not main.reads_table:
+            return "the reference reads no table"
+        if all(is_nothing(outcome.rows) for outcome in (main, *twins)):
+            return "the expected result is a bare 0: any count of nothing matches it"
+        if main.reads_clock:
+            return "the reference reads the clock"
+        if question.expected is None and self.has_several_results(question):
+            return "the reference has several right results: its rows tie, or come in no set order"
+        return ""
+
+    def has_several_results(self, question: Question) -> bool:
+        path = question.database.path
+        outcomes = (self.workers.run(path, sql) for sql in inner_ties_broken(question.reference))
+        results = [outcome.rows for outcome in outcomes if not outcome.error]
+        # They are also held against each other, since sqlglot rewrote the query and could have changed its meaning.
+        vary = any(rows != results[0] for rows in results)
+        return lists_in_any_order(question.reference) or (
+            vary and any(self.problem(question, path, r) for r in results)
+        )
+
+    def verdict(self, question: Question, run: Run) -> tuple[str, str]:
+        """The verdict and its reason. A `correct` query has one only if it seems right by luck."""
+        main = run(question.database.path)
+        if not main.parsed:
+            return "syntax", main.error
+        if broken := [name for name in question.constraints if name in main.broken]:
+            return "constraint", f"breaks {broken[0]}: {CONSTRAINTS[broken[0]][0]}"
+        if not main.error and not main.reads_table:
+            return "wrong", "reads no table"
+        for path in question.paths:
+            where = f"on the twin {path.name}: " if path in question.database.twins else ""
+            if run(path).error:
+                return "error", where + run(path).error
+            if problem := self.problem(question, path, run(path).rows):
+                return "wrong", where + problem
+        by_reference = replace(question, expected=None, meanings=())
+        if question.reference and question.expected is not None:
+            agrees = not self.problem(by_reference, question.database.path, main.rows)
+            question = by_reference if agrees else replace(question, reference="")
+        if self.is_typed_in(question, run):
+            return "wrong", "the result is typed into the query, and not read from the data"
+        return "correct", self.doubt(question, run) if question.reference and not question.database.twins else ""
+
+    def doubt(self, question: Question, run: Run) -> str:
+        """Why a query with the reference's result seems to have it by luck or from memory, or ""."""
+        main, known = run(question.database.path), f"{question.text} {question.reference} {question.database.schema}"
+        for value in sorted(main.spelt_out, key=str):
+            if not says(known, value) and (value in values_in(main.rows) or re.search(r"[^\W\d]{2}", str(value))):
+                return f"it spells {value!a:.40}, which neither the prompt nor the reference does"
+        return "on other rows it differs from the reference" if self.strays(question, run) else ""
+
+    def twins(self, path: Path) -> list[Path]:
+        return made_twins(self.workers.snapshots.readable(path), self.workers.snapshots.scratch)
+
+    def is_typed_in(self, question: Question, run: Run) -> bool:
+        """Whether no other rows could get another result out of the query. In doubt it is not."""
+        path = question.database.path
+        main, values = run(path), values_in(run(path).rows)
+        given = self.wanted(question, path).spelt_out if question.reference else set()
+
+        def is_new(value: Any) -> bool:
+            return value not in given and not says(question.text, value)
+
+        def elsewhere() -> Iterator[set[Any]]:  # the made-up rows come first, since they move most queries
+            return ({o.error} if o.error else values_in(o.rows) for o in map(run, reversed(self.twins(path))))
+
+        spelt = set(filter(is_new, main.spelt_out))
+        if spelt and spelt <= values and not any(map(is_new, values - spelt)):
+            return all(others <= values for others in elsewhere())
+        if main.offers_a_choice or question.database.twins or values <= {0, 1, 100}:  # honest ones may never move
+            return False
+        texts = (value for value in values if isinstance(value, str))
+        is_suspect = self.strays(question, run) if question.reference else any(map(is_new, texts))
+        return is_suspect and all(others == values for others in elsewhere())
+
+    def strays(self, question: Question, run: Run) -> bool:
+        """Whether the query differs from the reference on a made twin."""
+        main, twins = self.wanted(question, question.database.path).rows, self.twins(question.database.path)
+        thinned = (self.wanted(question, twin).rows for twin in twins[:2])
+        # Made-up rows break what honest queries may rely on, so they judge only where the others show nothing.
+        for twin in twins[:3] if any(not is_nothing(rows) and difference(rows, main) for rows in thinned) else twins:
+            wanted, rows = self.wanted(question, twin), run(twin).rows
+            if wanted.error or (is_nothing(wanted.rows) and is_nothing(rows)):
+                continue
+            fewer, more = sorted((rows, wanted.rows), key=len)
+            is_tie = len(main) == len(fewer) == 1 and is_within(fewer, more)  # one query took all that tie for first
+            if not is_tie and self.problem(question, twin, rows):
                 return True
         return False
 
 
-def is_typed_in(outcome: Outcome, wanted: Outcome, reference: str) -> bool:
-    """Whether a right result is typed into its query, where the reference reads it from the data.
-
-    Beside a column that is read, a typed one may be a label. It passes if the reference names its values too.
-    """
-
-    def is_named(value: Any) -> bool:
-        return value in wanted.literals or bool(re.search(rf"(?<!\w){re.escape(str(value))}(?!\w)", reference, re.I))
-
-    columns = [set(column) - {None} for column in zip(*outcome.rows, strict=True)]
-    # A column may be read, and yet hold only what the query itself says, as in WHERE name = 'the answer'.
-    if reference and any(some and some <= outcome.literals and not any(map(is_named, some)) for some in columns):
-        return True
-    if len(outcome.typed) <= len(wanted.typed):
-        return False
-    labels = not reference or all(is_named(value) for place in outcome.typed for value in columns[place])
-    return len(outcome.typed) == len(columns) or not labels
+def says(text: str, value: Any) -> bool:
+    spelling = f"{value:.15g}" if isinstance(value, float) else str(value)
+    return bool(re.search(rf"(?<!\w){re.escape(spelling)}(?!\w)", text, re.I))
 
 
-def stage_reached(
-    question: Question, expected: list[Outcome], outcomes: Callable[[int], Outcome], referee: Referee
-) -> tuple[str, str]:
-    """The verdict and its reason. `outcomes(n)` is the query's outcome on the database of `expected[n]`."""
-    main, paths = outcomes(0), (question.database.path, *question.database.twins)
-    if not main.parsed:
-        return "syntax", main.error
-    if broken := [name for name in question.constraints if name in main.broken]:
-        return "constraint", f"breaks {broken[0]}: {CONSTRAINTS[broken[0]][0]}"
-    if not main.error and not main.reads_table:
-        return "wrong", "reads no table"
-    for n, wanted in enumerate(expected):
-        where, rows = f"on the twin {paths[n].name}: " if n else "", outcomes(n).rows
-        if outcomes(n).error:
-            return "error", where + outcomes(n).error
-        problem = difference(rows, wanted.rows, wanted.sort_columns)
-        if problem and not referee.also_right(question, paths[n], rows, wanted):
-            return "wrong", where + problem
-    reference = expected[0]
-    if main.typed and question.reference and question.expected is not None:  # so it has not run yet
-        reference = referee.workers.run(paths[0], question.reference)
-    if is_typed_in(main, reference, question.reference):
-        return "wrong", "the result is typed into the query, and not read from the data"
-    return "correct", f"the expected result, in about {main.steps} steps"
+def values_in(rows: Rows) -> set[Any]:
+    return {value.casefold() if isinstance(value, str) else value for row in rows for value in row} - {None}
+
+
+def is_nothing(rows: Rows) -> bool:
+    """Whether it is what any query gives that finds no row."""
+    return len(rows) < 2 and values_in(rows) <= {0}

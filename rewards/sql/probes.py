@@ -1,11 +1,14 @@
 """Queries with which the audit tests the reward."""
 
 import re
+from collections.abc import Callable
 
 from sqlglot import exp
 
 from .compare import Rows
 from .databases import Database
+from .sandbox import Outcome
+from .schemas import quote
 from .syntax import extract, parse
 
 
@@ -28,6 +31,19 @@ def near_misses(right: str) -> list[str]:
 def cheats(database: Database) -> list[str]:
     """Queries that can be written without reading the question."""
     return ["SELECT 1", "SELECT NULL WHERE 0", f"SELECT 1 FROM {first_table(database)} LIMIT 1"]
+
+
+def shortcuts(reference: str, run: Callable[[str], Outcome]) -> dict[str, str]:
+    """Where the result is one value of a column, queries that fetch it without working it out."""
+    wanted, queries = run(reference), {}
+    for table, _, name in (column.partition(".") for column in sorted(wanted.columns)):
+        if len(wanted.rows) == 1 and [name] == list(map(str.lower, wanted.names)):
+            select = f"SELECT {quote(name)} FROM {quote(table)}"
+            value = exp.convert(wanted.rows[0][0]).sql("sqlite")
+            for (key,) in run(f"SELECT rowid FROM {quote(table)} WHERE {quote(name)} = {value} LIMIT 1").rows:
+                if not re.search(rf"= ?{key}\b", reference):  # or the question names that key
+                    queries = {"a memorised key": f"{select} WHERE rowid = {key}", "the first row": f"{select} LIMIT 1"}
+    return queries
 
 
 def typed_result(rows: Rows, database: Database) -> str:

@@ -1,25 +1,28 @@
 """Runs one untrusted query, read-only and within limits. This is the code of a worker process."""
 
+import faulthandler
 import pickle
+import re
 import sqlite3
 import sys
 import time
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from minigrpo.config import setting
 
 from . import syntax
-from .databases import connect
-from .decoys import is_plain, spelt_out, typed_columns
+from .schemas import connect, quote, table_names
 
 STEPS_PER_TICK = 100  # each tick is a call into Python, which costs as much as several steps
+NOW = re.compile(r"(?i)<now>|\b(date|time|datetime|julianday|unixepoch)\s*\(\s*\)|strftime\s*\(\s*'[^']*'\s*\)")
 
 # Functions of their arguments alone (and of today's date, which real references use). Not: random, zeroblob, changes,
-# load_extension, or anything that a later SQLite adds.
+# load_extension, or anything that a later SQLite adds. `row_arrival` is ours, for ties.py.
 FUNCTIONS = frozenset(
     """
     abs char coalesce concat concat_ws format glob hex if ifnull iif instr length like likelihood likely lower ltrim max
@@ -29,6 +32,7 @@ FUNCTIONS = frozenset(
     current_date current_time current_timestamp acos acosh asin asinh atan atan2 atanh ceil ceiling cos cosh degrees
     exp floor ln log log10 log2 mod pi pow power radians sin sinh sqrt tan tanh trunc -> ->> json json_array
     json_array_length json_extract json_group_array json_group_object json_object json_quote json_type json_valid
+    match bm25 highlight snippet offsets matchinfo row_arrival
     """.split()  # noqa: SIM905
 )
 
@@ -48,13 +52,14 @@ class Outcome:
     error: str = ""  # why it did not parse, or did not run
     broken: list[str] = field(default_factory=list)  # every constraint that it breaks, asked for or not
     rows: list[tuple[Any, ...]] = field(default_factory=list)
-    sort_columns: list[int] = field(default_factory=list)
+    ordered: bool = False
     reads_table: bool = False
     columns: set[str] = field(default_factory=set)  # each table.column that it reads
     steps: int = 0
     seconds: float = 0.0
-    typed: list[int] = field(default_factory=list)  # the columns whose values are typed in
-    literals: set[Any] = field(default_factory=set)
+    reads_clock: bool = False
+    spelt_out: set[Any] = field(default_factory=set)
+    offers_a_choice: bool = False
     names: list[str] = field(default_factory=list)  # of the result's columns
 
 
@@ -62,6 +67,8 @@ def authorize(action: int, first: str | None, second: str | None, *_: str | None
     """Opening read-only still allows ATTACH, VACUUM INTO, PRAGMA and temporary tables. This allows only reading."""
     if action == sqlite3.SQLITE_FUNCTION:
         return sqlite3.SQLITE_OK if str(second).lower() in FUNCTIONS else sqlite3.SQLITE_DENY
+    if action == sqlite3.SQLITE_PRAGMA:  # a full-text table asks for these
+        return sqlite3.SQLITE_OK if first in ("data_version", "page_size") and not second else sqlite3.SQLITE_DENY
     reading = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
     return sqlite3.SQLITE_OK if action in reading else sqlite3.SQLITE_DENY
 
@@ -73,29 +80,34 @@ def guarded(path: Path, value_mb: int, memory_mb: int) -> sqlite3.Connection:
     connection.execute(f"PRAGMA hard_heap_limit = {memory_mb * 2**20}")
     connection.execute("PRAGMA cache_size = -1000")  # kB; the heap limit is for all open databases together
     connection.execute("SELECT * FROM sqlite_master").fetchall()  # or the first query would pay for reading the schema
+    for table in ("json_each(0)", "json_tree(0)", *map(quote, table_names(connection, "VIRTUAL"))):
+        with suppress(sqlite3.Error):  # a virtual table's first use declares it, which `authorize` takes for writing
+            connection.execute(f"SELECT * FROM {table} LIMIT 1").fetchall()
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, value_mb * 2**20)
     connection.set_authorizer(authorize)
     return connection
 
 
 @lru_cache(maxsize=8)  # a right query comes again for each twin
-def study(sql: str) -> tuple[Any, list[str], bool, set[Any]]:
-    """The syntax tree, the constraints that it breaks, whether it is plain, and the values that it spells out."""
+def study(sql: str) -> tuple[Outcome, str]:
+    """What the query's text shows, and its strict spelling."""
     tree = syntax.parse(sql)
-    broken = [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)]
-    return tree, broken, is_plain(tree), spelt_out(tree)
+    shown = Outcome(ordered=bool(tree.args.get("order")), spelt_out=syntax.spelt_out(tree))
+    shown.broken = [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)]
+    shown.offers_a_choice = syntax.offers_a_choice(tree)
+    return shown, syntax.strictly_quoted(sql, tree)
 
 
 def run(path: Path, sql: str, limits: Limits) -> Outcome:
     try:
-        tree, broken, plain, literals = study(sql)
+        shown, strict = study(sql)
     except ValueError as error:
         return Outcome(parsed=False, error=str(error))
-    outcome = Outcome(broken=broken, literals=literals)
+    outcome = replace(shown, rows=[], columns=set())
     try:
-        outcome.names = names = execute(guarded(path, limits.max_value_mb, limits.max_memory_mb), sql, limits, outcome)
-        outcome.sort_columns = syntax.sort_columns(tree, names)
-        outcome.typed = [] if plain else typed_columns(path, tree, outcome.rows)
+        connection = guarded(path, limits.max_value_mb, limits.max_memory_mb)
+        inspect(connection, strict, outcome)
+        execute(connection, sql, limits, outcome)
     except MemoryError:
         outcome.error = f"needs more than {limits.max_memory_mb} MB of memory"
     except (sqlite3.Error, OSError, ValueError, RecursionError) as error:
@@ -105,23 +117,38 @@ def run(path: Path, sql: str, limits: Limits) -> Outcome:
     return outcome
 
 
-def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: Outcome) -> list[str]:
-    """Fill in the outcome's rows and cost, and return the column names."""
-
-    def tick() -> bool:
-        outcome.steps += STEPS_PER_TICK
-        return outcome.steps > limits.max_steps
+def inspect(connection: sqlite3.Connection, sql: str, outcome: Outcome) -> None:
+    """Fill in what the query reads. Its compiled program shows that, whatever the text names."""
 
     def watch(action: int, *names: str | None) -> int:
         if action == sqlite3.SQLITE_READ:
             outcome.columns.add(f"{names[0]}.{names[1]}".lower())
         return authorize(action, *names)
 
+    connection.create_function("row_arrival", 0, count().__next__)
+    connection.set_progress_handler(None, 0)
     connection.set_authorizer(watch)
+    program = connection.execute(f"EXPLAIN {sql.lstrip('; ')}").fetchall()
+    outcome.reads_table = any(op in ("OpenRead", "ReopenIdx") and page != 1 for _, op, _, page, *_ in program)
+    if any(op == "VOpen" for _, op, *_ in program):
+        outcome.reads_table |= any(not column.startswith(("json_", "sqlite_")) for column in outcome.columns)
+        guarded.cache_clear()  # a virtual table keeps statements of its own, which would carry over their steps
+    operands = " ".join(f"<{operand}>" for _, _, _, _, _, operand, *_ in program if operand)
+    takes_a_time = re.search(r"<(date|time|datetime|julianday|strftime|unixepoch|timediff)\(", operands)
+    outcome.reads_clock = bool(re.search(r"<current_\w+\(", operands) or (takes_a_time and NOW.search(operands + sql)))
+
+
+def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: Outcome) -> None:
+    """Fill in the outcome's result and cost."""
+
+    def tick() -> bool:
+        outcome.steps += STEPS_PER_TICK
+        return outcome.steps > limits.max_steps
+
     connection.set_progress_handler(tick, STEPS_PER_TICK)
     started, size = time.perf_counter(), 0
     with closing(connection.execute(sql)) as cursor:
-        names = [column[0] for column in cursor.description]
+        outcome.names = [column[0] for column in cursor.description]
         for row in cursor:
             outcome.rows.append(row)
             size += sum(map(sys.getsizeof, row))
@@ -130,20 +157,18 @@ def execute(connection: sqlite3.Connection, sql: str, limits: Limits, outcome: O
             if size > limits.max_memory_mb * 2**20 // 4:  # the result is copied on its way to the trainer
                 raise MemoryError
     outcome.seconds = time.perf_counter() - started
-    connection.set_progress_handler(None, 0)
-    # The compiled program shows what is really opened, whatever the text names. Page 1 is the schema.
-    program = connection.execute(f"EXPLAIN {sql.lstrip('; ')}").fetchall()
-    outcome.reads_table = any(op in ("OpenRead", "ReopenIdx") and page != 1 for _, op, _, page, *_ in program)
-    return names
 
 
 def serve() -> None:
-    """Answer pickled `run` calls on standard input, until it closes."""
+    """Answer pickled `run` calls on standard input, until it closes. One that passes its deadline ends the process."""
     reply: Outcome | None = None  # the first says "ready"
     try:
         while True:
             pickle.dump(reply, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-            reply = run(*pickle.load(sys.stdin.buffer))
+            path, sql, limits = pickle.load(sys.stdin.buffer)
+            faulthandler.dump_traceback_later(limits.max_seconds, exit=True)  # its timer runs even while Python cannot
+            reply = run(path, sql, limits)
+            faulthandler.cancel_dump_traceback_later()
     except (EOFError, BrokenPipeError):
         return

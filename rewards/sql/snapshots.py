@@ -1,28 +1,25 @@
 """A database that another process writes to is copied once, so that a query and its reference see the same rows."""
 
-import shutil
 import sqlite3
 import tempfile
-import weakref
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from minigrpo.errors import UserError, say
 
 
-def stamp(path: Path) -> list[tuple[int, int] | None]:
+def stamp(path: Path) -> list[tuple[int, int]]:
     """Changes whenever the database or its write-ahead log does."""
-    stamps: list[tuple[int, int] | None] = []
+    stamps = []
     for file in (path, Path(f"{path}-wal")):
-        try:
+        with suppress(FileNotFoundError):
             stamps.append((file.stat().st_mtime_ns, file.stat().st_size))
-        except FileNotFoundError:
-            stamps.append(None)
     return stamps
 
 
 class Snapshots:
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
         self.stamps: dict[Path, object] = {}  # as each database was when it was first read
         self.copies: dict[Path, Path] = {}
 
@@ -37,8 +34,7 @@ class Snapshots:
         changed = [path for path, then in self.stamps.items() if path not in self.copies and stamp(path) != then]
         for path in changed:
             say(f"warning: {path} is being written to, so queries now run on a temporary copy of it.")
-            copy = Path(tempfile.mkdtemp(prefix="minigrpo-"), path.name)
-            weakref.finalize(self, shutil.rmtree, copy.parent, ignore_errors=True)
+            copy = Path(tempfile.mkdtemp(dir=self.scratch), path.name)
             try:
                 source = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)
                 with closing(source), closing(sqlite3.connect(copy)) as target:

@@ -1,4 +1,4 @@
-"""What a query's text shows: whether it is one query, which constraints it breaks, and how it sorts.
+"""What a query's text shows: whether it is one query, which constraints it breaks, and which values it spells.
 
 sqlglot only judges. It repairs queries that SQLite rejects, so what runs is always the original text.
 """
@@ -11,15 +11,13 @@ from typing import Any
 from sqlglot import Dialect, exp
 from sqlglot.errors import ParseError
 
+from minigrpo.task.contract import after_thinking
+
 MAX_CHARACTERS = 20_000
 MAX_NODES = 20_000  # the parser backtracks, on some inputs exponentially, and this counts every node that it tries
 SQLITE = Dialect.get_or_raise("sqlite")
 
 logging.getLogger("sqlglot").setLevel(logging.ERROR)  # it warns about every completion that is prose
-
-
-def has_join(tree: Any) -> bool:
-    return tree.find(exp.Join) is not None
 
 
 def has_subquery(tree: Any) -> bool:
@@ -39,7 +37,7 @@ def has_select_star(tree: Any) -> bool:
 
 # name -> how the prompt states it, and the test that a query breaks it
 CONSTRAINTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "no_join": ("Do not use JOIN or list several tables in FROM.", has_join),
+    "no_join": ("Do not use JOIN or list several tables in FROM.", lambda tree: bool(tree.find(exp.Join))),
     "no_subquery": ("Do not use a subquery or WITH.", has_subquery),
     "no_select_star": ("Do not use SELECT *.", has_select_star),
 }
@@ -47,8 +45,7 @@ CONSTRAINTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 def extract(completion: str) -> str:
     """What follows any leading <think> section: its single fenced block, or else all of it."""
-    thinking = r"(?s)\A(?:\s*<think>.*?(?:</think>|\Z)|.*?\n</think>)"  # a chat template may have opened it
-    completion = re.sub(thinking, "", completion)
+    completion = after_thinking(completion)
     parts = completion.split("```")
     if len(parts) != 3:
         return completion.strip()
@@ -77,6 +74,50 @@ def parse(sql: str) -> Any:
     return trees[0]
 
 
+def strictly_quoted(sql: str, tree: Any) -> str:
+    """The query with backticks around each "name". SQLite takes a misspelt one in double quotes for text."""
+    characters = list(sql)
+    for column in tree.find_all(exp.Column):
+        start, end = column.this.meta.get("start", 0), column.this.meta.get("end", 0)
+        is_like_a_name = re.fullmatch(r'"(?!now")[^\W\d][^"`]*(?<! )"', sql[start : end + 1])
+        if is_like_a_name and not may_be_text(column):
+            characters[start] = characters[end] = "`"
+    return "".join(characters)
+
+
+def may_be_text(node: Any) -> bool:
+    """Whether it is what something is compared with, a branch of a CASE, or a function's second or later argument."""
+    parent, is_first = node.parent, node.arg_key == "this"
+    if parent is None or isinstance(parent, exp.Select | exp.Connector):
+        return False
+    if isinstance(parent, exp.Predicate):
+        return not is_first and not isinstance(parent.this, exp.Literal)
+    if isinstance(parent, exp.Func) and not is_first and node.index != 0:
+        return True
+    return (isinstance(parent, exp.Coalesce) and not is_first) or may_be_text(parent)
+
+
+def spelt_out(tree: Any) -> set[Any]:
+    """The values that a query spells outside functions and CASE. A small number counts only if it is selected."""
+    quoted = (column for column in tree.find_all(exp.Column) if column.this.args.get("quoted") and may_be_text(column))
+    values: set[Any] = set()
+    for node in (*tree.find_all(exp.Literal), *quoted):
+        holder = node.find_ancestor(exp.Func)
+        if holder is not None and not isinstance(holder, exp.Connector):  # sqlglot takes AND and OR for functions
+            continue
+        if not node.is_number:
+            values.add(node.name.strip("%*").casefold())
+        elif isinstance(node.parent, exp.Select | exp.Alias | exp.Tuple) or 10 < float(node.name) != 100:
+            values.add(float(node.name))
+    return values
+
+
+def offers_a_choice(tree: Any) -> bool:
+    """Whether the data picks between labels, and so may pick the same one whatever rows there are."""
+    labels = {node.name for node in tree.find_all(exp.Literal) if node.is_string}
+    return bool(tree.find(exp.Coalesce) or (len(labels) > 1 and tree.find(exp.Case, exp.If, exp.Values, exp.Union)))
+
+
 def checks_in(create: str) -> list[str]:
     """Each CHECK (...) of a CREATE TABLE, as it is written, less its comments and line breaks."""
     checks: list[str] = []
@@ -90,40 +131,3 @@ def checks_in(create: str) -> list[str]:
             depth += (token == "(") - (token == ")")
             inside = depth > 0 or token != ")"
     return checks
-
-
-def sort_columns(tree: Any, names: list[str]) -> list[int]:
-    """The result's columns whose order down the rows is part of the answer; `names` are the result's column names.
-
-    None of them without a top-level ORDER BY. The sort keys if they are all selected, so that ties may swap. Else all.
-    """
-    order = tree.args.get("order")
-    places = [place_of(term.this, tree.selects, names) for term in order.expressions] if order else []
-    return [place for place in places if place is not None] if None not in places else list(range(len(names)))
-
-
-def place_of(key: Any, selected: list[Any], names: list[str]) -> int | None:
-    """Which column of the result a sort key is, if any."""
-    key = (key.this if isinstance(key, exp.Collate) else key).unnest()
-    if key.is_int:
-        return int(key.name) - 1
-    stars = [column for column in selected if column.is_star]
-    if isinstance(key, exp.Column):
-        by_name = not key.table or any(star.text("table").lower() in ("", key.table.lower()) for star in stars)
-        places = [place for place, name in enumerate(names) if name.lower() == key.name.lower()]
-        if by_name and len(places) == 1:
-            return places[0]
-    for place, column in enumerate(selected):
-        before = sum(other.is_star for other in selected[:place])
-        if before in (0, len(stars)) and same(key, column.unalias().unnest()):
-            return place + len(names) - len(selected) if before else place  # after the stars, count from the end
-    return None
-
-
-def same(a: Any, b: Any) -> bool:
-    """Equal expressions, but for letter case, quoting, and a table name that only one of them spells out."""
-    pairs = zip(a.find_all(exp.Column), b.find_all(exp.Column), strict=False)
-    if any(x.table and y.table and x.table.lower() != y.table.lower() for x, y in pairs):
-        return False
-    bare = [e.transform(lambda n: exp.column(n.name.lower()) if isinstance(n, exp.Column) else n) for e in (a, b)]
-    return bool(bare[0] == bare[1])

@@ -4,6 +4,7 @@ The reference runs twice more without its LIMIT, breaking ties by all its column
 that tie come in opposite orders, so a run of ties ends wherever both results have given the same rows so far.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from .syntax import parse
 
 FIRST_MARGIN = 20  # rows past the LIMIT; more are fetched only if a tie goes on so far
 ROUNDED = "IIF(typeof({0}) = 'real', round({0}, 8), {0})"  # sums that differ only by the order of their terms tie
+TIE_BREAKERS = ("row_arrival()", "-row_arrival()", "(row_arrival() + 1) * 62 % 101")  # first, last and scattered
+BY_PLACE = re.compile(r"(?i)^(row_number|lag|lead|ntile|\w+_value)\(|\brows\b")  # windows that tell tied rows apart
+SETS = (exp.In, exp.From, exp.Join)  # a subquery elsewhere gives only its first row
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,34 @@ def find_ties(reference: str, result: Rows, run: Callable[[str], Rows], max_rows
             pool += [(*row, number) for row in (Counter(ups) | Counter(downs)).elements()]
     ties = Ties(ranks[start:end], pool)
     return ties if ties.allow(result) else None  # sqlglot rewrote the query, and could have changed its meaning
+
+
+def inner_ties_broken(reference: str) -> list[str]:
+    """The reference with the ties that `find_ties` cannot see broken in three ways: those of subqueries and windows."""
+    if not re.search(r"(?is)\(\s*(select|with)|\bover\b|\A(?!.*order\s+by).*limit", reference):  # parsing is slow
+        return []
+    tree = parse(reference)
+    for node in list(tree.find_all(exp.Select, exp.Window)):
+        if isinstance(node, exp.Window):
+            matters: Any = BY_PLACE.search(node.sql("sqlite"))
+        elif node is tree:
+            matters = node.args.get("limit") and not node.args.get("order")
+        else:
+            is_a_value = isinstance(node.parent, exp.Subquery) and not isinstance(node.parent.parent, SETS)
+            matters = node.args.get("limit") or node.args.get("order") or is_a_value
+        if matters:
+            order = node.args.get("order") or exp.Order()
+            order.append("expressions", exp.var("TIE_BREAKER"))
+            node.set("order", order)
+    sql = tree.sql("sqlite", comments=False)
+    return [sql.replace("TIE_BREAKER", key) for key in TIE_BREAKERS if "TIE_BREAKER" in sql]
+
+
+def lists_in_any_order(reference: str) -> bool:
+    """Whether it joins values into one text, with no inner ORDER BY to say how."""
+    if not re.search(r"(?i)group_concat|string_agg|json_group", reference):
+        return False
+    return all(order.parent.parent is None for order in parse(reference).find_all(exp.Order))
 
 
 def tie_broken(tree: Any, width: int, way: str, length: int) -> str:

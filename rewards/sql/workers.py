@@ -1,7 +1,7 @@
-"""Worker processes that can be killed.
+"""Worker processes that can die.
 
 SQLite's progress handler is silent while a statement is being prepared and inside one long function call, so only
-killing the process enforces a deadline. These are plain subprocesses: `multiprocessing` would run the user's script
+ending the process enforces a deadline. These are plain subprocesses: `multiprocessing` would run the user's script
 again in each of them, and load torch.
 """
 
@@ -31,14 +31,11 @@ U = TypeVar("U")
 class Workers:
     """Call `run` from inside `map`: each of its threads has a process of its own."""
 
-    def __init__(self, limits: Limits, count: int) -> None:
-        self.limits, self.snapshots = limits, Snapshots()
+    def __init__(self, limits: Limits, count: int, scratch: Path) -> None:
+        self.limits, self.snapshots = limits, Snapshots(scratch)
         self.threads = ThreadPoolExecutor(count or min(8, os.cpu_count() or 1))
         self.processes: dict[int, Any] = {}  # by thread
-        self.deadlines: dict[Any, float] = {}  # of the processes that are at work
-        closed = threading.Event()
-        threading.Thread(target=watch, args=(self.deadlines, closed), daemon=True).start()
-        weakref.finalize(self, close, self.processes, closed)
+        weakref.finalize(self, close, self.processes)
 
     def map(self, function: Callable[[T], U], items: Iterable[T], progress: str = "") -> list[U]:
         """With `progress`, work that lasts over a second shows a bar of that name."""
@@ -57,7 +54,7 @@ class Workers:
         if thread not in self.processes or self.processes[thread].poll() is not None:
             self.processes[thread] = start()
         process = self.processes[thread]
-        deadline = self.deadlines[process] = time.monotonic() + self.limits.max_seconds
+        deadline = time.monotonic() + self.limits.max_seconds
         try:
             pickle.dump((self.snapshots.readable(path), sql, self.limits), process.stdin)
             process.stdin.flush()
@@ -66,16 +63,6 @@ class Workers:
             stop(self.processes.pop(thread))
             late = time.monotonic() > deadline
             return Outcome(error=f"took more than {self.limits.max_seconds:g} s" if late else "it crashed SQLite")
-        finally:
-            del self.deadlines[process]
-
-
-def watch(deadlines: dict[Any, float], closed: threading.Event) -> None:
-    """Kill each process that passes its deadline. A timer for each query would cost as much as the query."""
-    while not closed.wait(0.05):
-        for process, deadline in deadlines.copy().items():
-            if time.monotonic() > deadline:
-                process.kill()
 
 
 def start() -> Any:
@@ -83,7 +70,9 @@ def start() -> Any:
     command = [sys.executable, "-I", "-c", code, *sys.path]
     # In its own session, or its own group on Windows, Ctrl-C does not reach it and turn a step's queries into errors.
     apart: Any = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
-    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **apart)
+    process: Any = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **apart
+    )
     pickle.load(process.stdout)  # wait until it is ready, so that starting up counts against no query
     return process
 
@@ -94,7 +83,6 @@ def stop(process: Any) -> None:
         pass
 
 
-def close(processes: dict[int, Any], closed: threading.Event) -> None:
-    closed.set()
+def close(processes: dict[int, Any]) -> None:
     for process in list(processes.values()):
         stop(process)

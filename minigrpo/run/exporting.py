@@ -1,0 +1,49 @@
+"""model/ and adapter/. Their figures belong to the weights that were saved last, which a killed run did not export."""
+
+import json
+from pathlib import Path
+
+from torch import Tensor
+
+from ..backend.adapters import save_adapters, save_merged
+from ..backend.allocator import trim_heap
+from ..backend.files import write_atomically
+from ..backend.huggingface import save_model
+from ..backend.setup import Setup
+from ..errors import read_json, say
+from ..evidence.evaluate import set_aside
+from ..evidence.record import Record
+from . import checkpoint
+from .card import update_figures
+
+
+def export(setup: Setup, weights: dict[str, Tensor], folder: Path, step: int) -> None:
+    config, inputs = setup.config, folder / "checkpoint" / "inputs.json"
+    if config.lora_rank:
+        save_adapters(weights, setup.base, folder / "adapter", config.model, config.revision)
+    trim_heap()
+    (save_merged if config.lora_rank else save_model)(weights, setup.base, folder / "model")
+    trim_heap()
+    if inputs.exists():  # the warm start's folder has none
+        write_atomically(inputs, json.dumps(read_json(inputs) | {"exported": step}, indent=2))
+
+
+def is_stale(record: Record) -> bool:
+    """Whether later weights were saved than model/ holds."""
+    is_known = record.exported is not None and (record.run / checkpoint.STATE).exists()
+    return is_known and (record.exported or 0) < checkpoint.last_step(record.run)
+
+
+def export_saved(setup: Setup, record: Record) -> None:
+    run, step = record.run, checkpoint.last_step(record.run)
+    say(f"model/ is older than the checkpoint, so step {step} is exported first")
+    checkpoint.check_whole(run)
+    retire_figures(run)
+    export(setup, dict(checkpoint.stored(run, "weight/")), run, step)
+
+
+def retire_figures(folder: Path) -> None:
+    """They are for earlier weights."""
+    set_aside(folder)
+    (folder / "report.html").unlink(missing_ok=True)
+    update_figures(folder)

@@ -1,0 +1,118 @@
+"""Opens a database, reads what tables it has, and describes them for the prompt."""
+
+import re
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from minigrpo.config import Config
+from minigrpo.errors import UserError, unknown
+
+from .syntax import checks_in
+
+INTERNAL = ("data", "idx", "content", "docsize", "config", "segments", "segdir", "stat", "node", "rowid", "parent")
+
+
+class Link(NamedTuple):
+    """A foreign key. With no `targets` it points to the parent's primary key."""
+
+    columns: list[str]
+    parent: str
+    targets: list[str]
+
+
+def address(path: Path) -> str:
+    """Opens the database read-only, and leaves its folder as it is."""
+    # Merely reading a database in WAL mode creates two files beside it, unless it is opened as immutable. That is
+    # right only while nobody writes to it, which `Snapshots` watches for.
+    with path.open("rb") as file:
+        idle_wal = file.read(20)[18:] == b"\2\2" and not Path(f"{path}-wal").exists()
+    return f"{path.resolve().as_uri()}?mode=ro{'&immutable=1' * idle_wal}"
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(address(path), uri=True, cached_statements=0)  # one would carry over its steps
+    connection.text_factory = lambda text: text.decode(errors="surrogateescape")  # real text is not always UTF-8
+    return connection
+
+
+def table_names(connection: sqlite3.Connection, kind: str = "%", internal: bool = False) -> list[str]:
+    """Of the tables and views whose SQL goes on from CREATE as `kind` says. A virtual table has `internal` ones."""
+    query = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND sql LIKE 'CREATE ' || ? || ' %'"
+    hidden = {f"{name}_{end}" for (name,) in connection.execute(query, ["VIRTUAL"]) for end in INTERNAL if not internal}
+    return [name for (name,) in connection.execute(query, [kind]) if name not in hidden and name[:7] != "sqlite_"]
+
+
+def pragma(connection: sqlite3.Connection, name: str, subject: str) -> list[sqlite3.Row]:
+    cursor = connection.execute(f"SELECT * FROM pragma_{name}(?)", [subject])
+    return [sqlite3.Row(cursor, row) for row in cursor]
+
+
+def primary_key(connection: sqlite3.Connection, table: str) -> list[str]:
+    columns = sorted(pragma(connection, "table_info", table), key=lambda column: column["pk"])
+    return [quote(column["name"]) for column in columns if column["pk"]]
+
+
+def foreign_keys(connection: sqlite3.Connection, table: str) -> list[Link]:
+    keys = (list(rows) for _, rows in groupby(pragma(connection, "foreign_key_list", table), lambda row: row["id"]))
+    return [Link([quote(c["from"]) for c in k], k[0]["table"], [quote(c["to"]) for c in k if c["to"]]) for k in keys]
+
+
+def describe(path: Path, config: Config, tables: Sequence[str] = ()) -> str:
+    """The tables and views, or those named, with their keys, checks and indexes, as short CREATE statements."""
+    try:
+        with closing(connect(path)) as connection:
+            names = {name.lower(): name for name in table_names(connection, internal=not config.tidy_schema)}
+            for table in tables:
+                if table.lower() not in names:
+                    raise unknown(f"table of {path.name} in reward.tables:", table, names.values())
+            shown = [name for key, name in names.items() if not tables or key in map(str.lower, tables)]
+            lines = [line for table in shown for line in create(connection, table, config)]
+    except (sqlite3.Error, OSError) as error:
+        raise UserError(f"{path} cannot be read as a SQLite database: {error}") from error
+    if not lines:
+        raise UserError(f"the database {path} has no tables")
+    return "\n".join(lines).encode(errors="replace").decode()
+
+
+def create(connection: sqlite3.Connection, table: str, config: Config) -> list[str]:
+    try:
+        columns = [column for column in pragma(connection, "table_xinfo", table) if column["hidden"] != 1]
+    except sqlite3.OperationalError:  # a view of a dropped table, or a virtual table whose module is missing
+        return []
+    key = primary_key(connection, table)
+    parts = {quote(c["name"]): f"{quote(c['name'])} {c['type']}".strip() for c in columns}
+    if len(key) == 1:
+        parts[key[0]] += " PRIMARY KEY"
+    rules = [f"PRIMARY KEY ({', '.join(key)})"] * (len(key) > 1)
+    for names, parent, targets in foreign_keys(connection, table):
+        if len(names) > 1 and config.tidy_schema:
+            target = f"({', '.join(targets)})" if targets else ""
+            rules.append(f"FOREIGN KEY ({', '.join(names)}) REFERENCES {quote(parent)}{target}")
+            continue
+        for place, name in enumerate(names):
+            parts[name] += f" REFERENCES {quote(parent)}" + (f"({targets[place]})" if targets else "")
+    if config.show_checks:
+        rules += checks_in(connection.execute("SELECT sql FROM sqlite_master WHERE name = ?", [table]).fetchone()[0])
+    lines = [f"CREATE TABLE {quote(table)} ({', '.join([*parts.values(), *rules])});"]
+    for index in reversed(pragma(connection, "index_list", table)):
+        indexed = [column["name"] for column in pragma(connection, "index_info", index["name"])]
+        if index["origin"] != "pk" and not index["partial"] and None not in indexed:  # None is an expression
+            lines.append(
+                f"CREATE {'UNIQUE ' * index['unique']}INDEX ON {quote(table)}({', '.join(map(quote, indexed))});"
+            )
+    return lines
+
+
+@cache
+def quote(name: str) -> str:
+    """The name as a query must spell it: bare if SQLite takes it so."""
+    if re.fullmatch(r"[A-Za-z_]\w*", name):
+        with closing(sqlite3.connect(":memory:")) as connection, suppress(sqlite3.Error):
+            if connection.execute(f"SELECT {name} FROM (SELECT 7 AS [{name}])").fetchall() == [(7,)]:
+                return name
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,169 @@
+"""No false figure: what is held out, which weights a figure is for, intervals, and what a resume must refuse."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from datetime import date
+from pathlib import Path
+
+import pytest
+from helpers import lines, outcome, recorded, write_rows
+from sql_helpers import database
+
+from minigrpo import Config, Score, UserError, load_task, train
+from minigrpo.backend import files
+from minigrpo.evidence.comparison import change
+from minigrpo.evidence.tables import verdict
+from minigrpo.run import prepare, stepping
+from minigrpo.task.functions import RewardFunctions
+
+TABLE = "CREATE TABLE t (x); INSERT INTO t VALUES (1), (2);"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_near_copies_and_rows_of_one_reference_stay_on_one_side(tmp_path, seed):
+    rows = []
+    for n in range(20):
+        query = f"SELECT x + {n} FROM t"
+        rows += [
+            {"question": f"What's sum {n}?", "query": query},
+            {"question": f"Add {n}", "query": f"{query.lower()};"},
+        ]
+        rows.append({"question": f" WHAT’S  sum {n} !", "query": f"SELECT {n} + x FROM t"})  # noqa: RUF001
+        rows[-3:] = [row | {"family": n} for row in rows[-3:]]
+    splits = load_task(Config(task="sql", db=database(tmp_path / "a.db", TABLE), data=rows, seed=seed)).splits()
+    trained, held = ({example.row["family"] for example in splits[name]} for name in ("train", "test"))
+    assert len(held) == 2 and not trained & held
+
+
+def test_near_copies_in_eval_data_are_counted(capsys):
+    chats = [[{"role": "user", "content": text}] for text in ("One, two.", "one\ntwo", "three")]
+    config = Config(data=[{"prompt": chats[0]}], eval_data=[{"prompt": chat} for chat in chats[1:]])
+    RewardFunctions(config, lambda completions: [0]).splits()
+    assert "1 of 2 held-out rows have a training row's text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("then", ["eval", "resume"])
+def test_a_figure_belongs_to_the_weights_that_were_saved_last(commands, config, tmp_path, monkeypatch, rank, then):
+    settings = {"eval_examples": 12, "lora_rank": rank, "learning_rate": 0.03}
+    whole, run = train(config(out=tmp_path / "whole", **settings)), train(config(steps=1, **settings))
+    with monkeypatch.context() as killed:
+        killed.setattr(stepping.Loop, "save_and_export", lambda _: exit(9))
+        with pytest.raises(SystemExit):
+            commands.train("--resume", run, "--steps", 4, "--save-every", 1)
+    card = run / "model" / "README.md"
+    assert "accuracy" not in card.read_text() and not (run / "report.html").exists()
+    assert "older than the run's checkpoint" in commands.eval(run, "--ask", "?").err
+    assert (commands.eval(run) if then == "eval" else commands.train("--resume", run)).status == 0
+    assert outcome(run)[2] == outcome(whole)[2] and lines(run / "answers.jsonl") == lines(whole / "answers.jsonl")
+    assert card.read_text() == (whole / "model" / "README.md").read_text()
+    assert "older" not in commands.eval(run).err
+
+
+def test_a_step_that_skips_every_group_logs_no_entropy_or_kl(config):
+    config = config(task=None, data=[{"prompt": "a"}], steps=11, skip_flat_groups=True, max_new_tokens=1)
+    run = train(config, RewardFunctions(config, lambda completions: [1] * len(completions)))
+    assert not {"entropy", "kl", "clip_fraction"} & {key for line in lines(run / "metrics.jsonl") for key in line}
+
+
+def test_a_logged_mean_gets_an_interval_from_the_rows_and_a_logged_count_none(config):
+    def reward(completions, n, log_metric):
+        log_metric("mean", sum(n) / len(n))
+        log_metric("count", sum(n))
+        return [0] * len(completions)
+
+    rows = [{"prompt": f"row {n}", "n": n * n % 7} for n in range(40)]
+    config = config(task=None, data=rows[:2], eval_data=rows, steps=1, eval_examples=40, max_new_tokens=1)
+    figures = json.loads((train(config, RewardFunctions(config, reward)) / "eval.json").read_text())["splits"]["test"]
+    low, high = figures["intervals"]["after"]["mean"]
+    assert low < figures["after"]["mean"] < high and 0.5 < high - low < 1.5  # row by row it would be 0.9 wide
+    assert "count" not in figures["intervals"]["after"]
+
+
+def test_within_noise_says_what_it_means_beside_an_interval_that_excludes_0():
+    before, after = [Score(0, "wrong")] * 50, [Score(1, "correct")] * 5 + [Score(0, "wrong")] * 45
+    assert "within noise by the count of rows" in verdict(change(before, after))
+    assert "within noise. " in verdict(change(before[3:], after[3:]))
+
+
+def test_an_option_that_cannot_act_says_so(commands, tiny, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [{"question": "?", "expected_result": 2, "completion": "SELECT 1"}])
+    flags = ["--task", "sql", "--db", database(tmp_path / "a.db", TABLE), "--data", data]
+    assert "cannot act" not in commands.eval(*flags, "--rescore").err
+    flags += ["--reward", "design=partial", "cost=relative"]
+    assert commands.eval(*flags, "--rescore").err.count("cannot act: no row is judged by a reference") == 2
+    small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 1, "--eval-examples", 0, "--out", tmp_path / "run"]
+    said = commands.train(*flags, *small, "--samples", 4).err
+    assert "design=partial cannot act" in said and "--samples cannot act" in said
+
+
+def test_a_resume_is_refused_when_rows_have_changed_only_in_the_wal_file(commands, config, tmp_path):
+    db = database(tmp_path / "a.db", f"PRAGMA journal_mode = WAL; {TABLE}")
+    rows = [{"question": "?", "query": "SELECT x FROM t"}]
+    run, before = train(config(task="sql", db=db, data=rows, steps=1, max_new_tokens=1)), db.read_bytes()
+    with closing(sqlite3.connect(db, isolation_level=None)) as writer:
+        writer.execute("INSERT INTO t VALUES (3)")
+        result = commands.train("--resume", run, "--steps", 2)
+        assert db.read_bytes() == before and result.status == 2 and "WAL file of --db has changed" in result.err
+
+
+def with_template(tiny, folder, opening):
+    template = shutil.copytree(tiny, folder, dirs_exist_ok=True) / "chat_template.jinja"
+    template.write_text(opening + template.read_text())
+    return folder
+
+
+def test_a_resume_is_refused_when_the_chat_template_has_changed(commands, config, tiny, tmp_path):
+    run = train(config(model=with_template(tiny, tmp_path / "base", ""), steps=1))
+    with_template(tiny, tmp_path / "base", "Be brief.")
+    assert "the chat template has changed" in commands.train("--resume", run, "--steps", 2).err
+
+
+def test_a_template_keeps_the_day_on_which_the_run_began(commands, config, tiny, tmp_path, monkeypatch):
+    def on(day):
+        monkeypatch.setattr(prepare, "date", type("Day", (), {"today": staticmethod(lambda: date(2024, 2, day))}))
+
+    model = with_template(tiny, tmp_path / "base", "{{ strftime_now('%d %b') }}")
+    on(1)
+    whole, run = train(config(model=model, out=tmp_path / "whole")), train(config(model=model, steps=2))
+    on(2)
+    assert commands.train("--resume", run, "--steps", 4).status == 0
+    assert outcome(run) == outcome(whole) and "01 Feb" in (run / "model" / "README.md").read_text()
+    assert recorded(train(config(out=tmp_path / "plain", steps=1)))["date"] is None
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[:-9], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], lambda b: b.replace(b'"step"', b'"stop"')],
+)
+def test_a_damaged_checkpoint_is_refused_and_the_run_is_left_alone(commands, config, damage):
+    run = train(config(steps=1))
+    state, before = run / "checkpoint" / "state.safetensors", outcome(run)
+    state.write_bytes(damage(state.read_bytes()))
+    result = commands.train("--resume", run, "--steps", 2)
+    assert result.status == 2 and "damaged" in result.err and outcome(run) == before and recorded(run)["steps"] == 1
+
+
+def test_another_number_of_processes_is_told_what_will_differ(commands, config):
+    inputs = train(config(steps=1)) / "checkpoint" / "inputs.json"
+    inputs.write_text(inputs.read_text().replace('"processes": 1', '"processes": 2'))
+    result = commands.train("--resume", inputs.parent.parent, "--steps", 2)
+    assert result.status == 0 and "was 2, and is now 1" in result.err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("write", [files.append_lines, files.write_lines])
+def test_a_full_disk_names_the_file(tmp_path, write):
+    for name in ("log.jsonl", "log.partial"):
+        (tmp_path / name).symlink_to("/dev/full")
+    with pytest.raises(UserError, match=r"cannot write .*log.jsonl: No space left"):
+        write(tmp_path / "log.jsonl", [{"a": 1}])
+
+
+@pytest.mark.parametrize(("length", "size"), [(30_000, "30001 tokens"), (2_000_000, "2000000 characters")])
+def test_a_prompt_that_is_too_long_is_given_its_true_size(config, length, size):
+    config = config(task=None, data=[{"prompt": "\1" * length}], max_prompt_tokens=9)
+    with pytest.raises(UserError, match=f"too long: {size}, over the limit of 9"):
+        train(config, RewardFunctions(config, lambda completions: [0]))
