@@ -98,6 +98,8 @@ def test_text_in_double_quotes_is_text_where_a_value_belongs(task):
             for day in ("1947-09-19", "9/19/1947 0:00", "19 Sep 1947", "September 19th, 1947")
         ),
         ("2021-02-01 00:00:00", "born", 2, "correct"),
+        ("44228", "born", 2, "correct"),
+        ("Ivo\u0301", "replace(name, 'o', 'ó')", 1, "correct"),
         ("01.02.2021", "born", 2, "correct"),
         ("2021-03-04", "born", 3, "wrong"),
         ("4 March 2021 2:30 PM", "born", 3, "correct"),
@@ -108,7 +110,7 @@ def test_text_in_double_quotes_is_text_where_a_value_belongs(task):
 def test_a_cell_matches_to_its_own_decimals_and_in_any_spelling_of_a_date(
     commands, club, tmp_path, cell, columns, key, outcome
 ):
-    with (data := tmp_path / "a.csv").open("w", newline="") as file:
+    with (data := tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         row = ["?", cell, f"SELECT {columns} FROM club WHERE id = {key}"]
         csv.writer(file).writerows([["question", "expected_result", "completion"], row])
     result = commands.eval("--task", "sql", "--db", club, "--data", data, "--rescore")

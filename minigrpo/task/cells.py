@@ -2,8 +2,9 @@
 
 import math
 import re
+import unicodedata
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -32,7 +33,9 @@ def read_table(row: Row, name: str) -> tuple[tuple[tuple[Any, ...], ...] | None,
             needed = -int(Decimal(repr(value)).normalize().as_tuple().exponent)
             decimals = max(needed, *places.values(), 0) if readings else places.get(abs(value), needed)
             return [(decimals, value)] * (decimals > 0)
-        return list(dates(value)) if isinstance(value, str) else []
+        if readings and isinstance(value, int) and 60 < value < 100_000:  # a spreadsheet counts a date's days
+            return [datetime(1899, 12, 30) + timedelta(value)]
+        return spellings(value)
 
     if readings:
         return rows, (tuple((m, readings[0]) for reading in readings for m in (reading, *meanings(reading))),)
@@ -46,12 +49,17 @@ def as_typed(column: tuple[Any, ...], meanings: Meanings) -> list[Any]:
     places = sorted({meaning[0] for meaning in known if isinstance(meaning, tuple)}, reverse=True)
 
     def spelt(value: Any) -> Any:
-        others: list[Any] = list(dates(value)) if isinstance(value, str) else []
+        others = spellings(value)
         if isinstance(value, float):  # a half goes away from zero, as in a spreadsheet
             others = [(decimals, round(value * (1 + 1e-12), decimals)) for decimals in places]
         return next((known[meaning] for meaning in (value, *others) if meaning in known), value)
 
     return list(map(spelt, column))
+
+
+def spellings(value: Any) -> list[Any]:
+    """What a text is, however its accents are encoded or its date is written."""
+    return [unicodedata.normalize("NFC", value), *dates(value)] if isinstance(value, str) else []
 
 
 def read_cell(row: Row, name: str) -> tuple[Any, ...]:

@@ -141,9 +141,9 @@ class Referee:
     def strays(self, question: Question, run: Run) -> bool:
         """Whether the query differs from the reference on a made twin."""
         main, twins = self.wanted(question, question.database.path).rows, self.twins(question.database.path)
-        thinned = (self.wanted(question, twin).rows for twin in twins[:2])
+        thinned = (self.wanted(question, twin).rows for twin in twins[:-2])
         # Made-up rows break what honest queries may rely on, so they judge only where the others show nothing.
-        for twin in twins[:3] if any(not is_nothing(rows) and difference(rows, main) for rows in thinned) else twins:
+        for twin in twins[:-1] if any(not is_nothing(rows) and difference(rows, main) for rows in thinned) else twins:
             wanted, rows = self.wanted(question, twin), run(twin).rows
             if wanted.error or (is_nothing(wanted.rows) and is_nothing(rows)):
                 continue

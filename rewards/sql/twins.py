@@ -1,7 +1,7 @@
 """Small databases with a database's schema and other rows. A query that only happens to be right goes astray on them.
 
-The first three hold a random share of each table's rows, and the rows that those point to. In the third every key is
-negated, so no memorised key finds its row, and the first row has become the last. The fourth holds made-up rows.
+The first four hold a random share of each table's rows, and the rows that those point to. In the fourth every key is
+negated, so no memorised key finds its row, and the first row has become the last. The fifth holds made-up rows.
 """
 
 import math
@@ -15,7 +15,7 @@ from random import Random
 
 from .schemas import address, connect, foreign_keys, pragma, primary_key, quote, table_names
 
-SHARES = (0.6, 0.1, 0.4, 0)
+SHARES = (0.6, 0.1, 0.3, 0.4, 0)
 MAX_ROWS, MAX_BYTES = 2000, 4_000_000  # of a table, of which the share is taken
 MAX_PAGES = 16_000  # of a twin, at 4 kB each
 MAX_STEPS = 5_000_000  # of one statement. Unlike a deadline, this gives the same twin on any machine
@@ -33,7 +33,7 @@ def made_twins(path: Path, scratch: Path) -> list[Path]:
         with closing(Twin(paths[number].as_uri(), uri=True, isolation_level=None, cached_statements=0)) as twin:
             twin.create_function("draw", 0, Random(number).random)
             twin.copy_schema(path)
-            twin.fill(share, negate=number == 2)
+            twin.fill(share, negate=number == 3)
     return paths
 
 
