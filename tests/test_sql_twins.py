@@ -120,3 +120,13 @@ def test_the_audit_tries_a_memorised_key_and_the_first_row_and_fails_if_they_pay
     assert not (result := audit(task, examples, 9)).failures and result.cheats["the first row"] == 20
     monkeypatch.setattr("minigrpo.rewards.sql.judging.Referee.strays", lambda *_: False)
     assert {"a memorised key", "the first row"} <= set(audit(task, examples, 9).failures)
+
+
+def test_a_given_twin_on_which_the_reference_stays_put_does_not_stand_in_for_made_ones(tmp_path):
+    for name in ("a", "other"):
+        database(tmp_path / "a" / f"{name}.sqlite", BILLS)
+    best = "SELECT town FROM bill ORDER BY total DESC LIMIT 1"
+    assert [s.reward for s in score(make_task(tmp_path), "SELECT town FROM bill LIMIT 1", best, query=best)] == [
+        40,
+        100,
+    ]

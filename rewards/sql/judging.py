@@ -104,7 +104,7 @@ class Referee:
             question = by_reference if agrees else replace(question, reference="")
         if self.is_typed_in(question, run):
             return "wrong", "the result is typed into the query, and not read from the data"
-        return "correct", self.doubt(question, run) if question.reference and not question.database.twins else ""
+        return "correct", self.doubt(question, run) if question.reference and self.needs_twins(question) else ""
 
     def doubt(self, question: Question, run: Run) -> str:
         """Why a query with the reference's result seems to have it by luck or from memory, or ""."""
@@ -113,6 +113,11 @@ class Referee:
             if not says(known, value) and (value in values_in(main.rows) or re.search(r"[^\W\d]{2}", str(value))):
                 return f"it spells {value!a:.40}, which neither the prompt nor the reference does"
         return "on other rows it differs from the reference" if self.strays(question, run) else ""
+
+    def needs_twins(self, question: Question) -> bool:
+        """Whether the user gave none on which the wanted result moves."""
+        main, *others = (self.wanted(question, path).rows for path in question.paths)
+        return not any(difference(rows, main) for rows in others)
 
     def twins(self, path: Path) -> list[Path]:
         return made_twins(self.workers.snapshots.readable(path), self.workers.snapshots.scratch)
@@ -132,7 +137,7 @@ class Referee:
         spelt = set(filter(is_new, main.spelt_out))
         if spelt and spelt <= values and not any(map(is_new, values - spelt)):
             return all(others <= values for others in elsewhere())
-        if main.offers_a_choice or question.database.twins or values <= {0, 1, 100}:  # honest ones may never move
+        if main.offers_a_choice or values <= {0, 1, 100} or not self.needs_twins(question):  # honest ones may not move
             return False
         texts = (value for value in values if isinstance(value, str))
         is_suspect = self.strays(question, run) if question.reference else any(map(is_new, texts))

@@ -6,12 +6,15 @@ negated, so no memorised key finds its row, and the first row has become the las
 
 import math
 import re
+import shutil
 import sqlite3
 import tempfile
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from random import Random
+
+from minigrpo.backend.files import writing
 
 from .schemas import address, connect, foreign_keys, pragma, primary_key, quote, table_names
 
@@ -30,7 +33,8 @@ def made_twins(path: Path, scratch: Path) -> list[Path]:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     paths = [folder / f"{number}.sqlite" for number in range(len(SHARES))]
     for number, share in enumerate(SHARES):
-        with closing(Twin(paths[number].as_uri(), uri=True, isolation_level=None, cached_statements=0)) as twin:
+        twin = Twin(paths[number].as_uri(), uri=True, isolation_level=None, cached_statements=0)
+        with writing(paths[number]), closing(twin):
             twin.create_function("draw", 0, Random(number).random)
             twin.copy_schema(path)
             twin.fill(share, negate=number == 3)
@@ -40,9 +44,12 @@ def made_twins(path: Path, scratch: Path) -> list[Path]:
 class Twin(sqlite3.Connection):
     def attempt(self, sql: str) -> int:
         """How many rows it changed. What fails, or passes a limit, only leaves the twin with less."""
-        with suppress(sqlite3.Error):
+        try:
             return self.execute(sql).rowcount
-        return 0
+        except sqlite3.Error as error:
+            if "disk" in str(error) and shutil.disk_usage(tempfile.gettempdir()).free < 4096 * MAX_PAGES:
+                raise
+            return 0
 
     def copy_schema(self, path: Path) -> None:
         settings = ["synchronous = OFF", "journal_mode = MEMORY", "ignore_check_constraints = ON"]

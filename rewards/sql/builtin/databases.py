@@ -12,6 +12,8 @@ from typing import Any
 
 import yaml
 
+from minigrpo.backend.files import writing
+
 YEARS = range(2022, 2025)
 DATES = [str(date(YEARS[0], 1, 1) + timedelta(days)) for days in range(365 * len(YEARS))]
 NAMED = 20  # Questions mention only a table's first names, which both databases hold and give many events.
@@ -128,7 +130,7 @@ def write_database(path: Path, schema: Schema, rng: Random, twin: bool) -> None:
     cells = {role: entity_cells(schema.tables[role], categories[role], rng) for role in ("actor", "item")}
     cells["event"] = event_cells(cells, categories["event"], rng)
     path.unlink(missing_ok=True)
-    with closing(sqlite3.connect(path)) as db:
+    with writing(path), closing(sqlite3.connect(path)) as db:
         db.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; BEGIN")
         for role, table in schema.tables.items():
             write_table(db, schema, table, cells[role], rng)
