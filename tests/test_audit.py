@@ -50,8 +50,8 @@ def test_printed_answers_carry_no_escape_codes(commands, tmp_path):
     assert r"\x1b[2J\x9b" in out and "\x1b" not in out
 
 
-@pytest.mark.parametrize(("billing", "status"), [(12, 0), (20, 1)])
-def test_a_classifier_passes_unless_one_label_is_nearly_always_right(commands, tmp_path, billing, status):
+@pytest.mark.parametrize(("billing", "status"), [(12, 0), (20, 0), (21, 1)])
+def test_a_classifier_passes_unless_one_label_is_always_right(commands, tmp_path, billing, status):
     rows = [{"ticket": f"Note {n}.", "category": "billing" if n < billing else "account"} for n in range(21)]
     flags = ["--data", write_rows(tmp_path / "rows.jsonl", rows), "--reward", "required_fields=category"]
     assert commands.eval("--task", "json", *flags, "--audit").status == status

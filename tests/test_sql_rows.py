@@ -45,6 +45,10 @@ def task(club):
         ),
         ("SELECT name, LAG(name) OVER (ORDER BY side) FROM club", "several"),
         ("SELECT name FROM club LIMIT 2", "several"),
+        ("SELECT name, LAG(name) OVER w FROM club WINDOW w AS (ORDER BY side)", "several"),
+        ("SELECT c.name, MAX(pts) FROM club c", "several"),
+        ("SELECT name, MIN(pts) FROM club", ""),
+        ("SELECT group_concat(name) FROM club WHERE id > (SELECT id FROM club ORDER BY id LIMIT 1)", "several"),
         ("SELECT side, group_concat(name) FROM club GROUP BY side ORDER BY side", "several"),
         ("SELECT group_concat(name) FROM (SELECT name FROM club ORDER BY side)", "several"),
         ("SELECT group_concat(name) FROM (SELECT name FROM club ORDER BY name)", ""),
@@ -66,6 +70,8 @@ def test_a_row_is_left_out_exactly_when_it_cannot_judge(task, reference, cause):
         "SELECT COUNT(*) FROM club WHERE 'red' = \"sied\"",
         'SELECT COUNT("sied") FROM club',
         'SELECT name || "sied" FROM club',
+        'SELECT a.name FROM club a JOIN club b ON a.side = "sied"',
+        'SELECT IIF(id > 1, "sied" * 2, 0) FROM club',
         'SELECT name FROM club WHERE id > 0 AND upper("sied") IN ("RED")',
         'SELECT strftime("%Y", "sied") FROM club',
         'SELECT MAX(pts) FROM club GROUP BY "sied"',
@@ -80,6 +86,8 @@ def test_a_misspelt_name_in_double_quotes_is_an_error_also_when_asking(task, mis
 def test_text_in_double_quotes_is_text_where_a_value_belongs(task):
     query = 'SELECT "name" || ", " || IIF(pts > 8, "high", "low") FROM club WHERE "Home Town" IN ("Ness", lower("NOW"))'
     assert verdicts(task, query, expected_result=[["Ivo, low"], ["Una, high"], ["Pia, low"]]) == ["correct"]
+    query = 'SELECT printf("n: %d", SUM(CASE name WHEN "Una" THEN id END)) FROM club WHERE "red" = side'
+    assert verdicts(task, query, expected_result="n: 2") == ["correct"]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +106,8 @@ def test_text_in_double_quotes_is_text_where_a_value_belongs(task):
             for day in ("1947-09-19", "9/19/1947 0:00", "19 Sep 1947", "September 19th, 1947")
         ),
         ("2021-02-01 00:00:00", "born", 2, "correct"),
+        ("20210201", "born", 2, "correct"),
+        ("Feb-21", "substr(born, 1, 7)", 2, "correct"),
         ("44228", "born", 2, "correct"),
         ("Ivo\u0301", "replace(name, 'o', 'ó')", 1, "correct"),
         ("01.02.2021", "born", 2, "correct"),
@@ -140,7 +150,7 @@ def test_the_prompt_hides_the_internal_tables_of_a_full_text_table(club, task):
 def test_a_script_that_fails_is_named_by_its_line(tmp_path):
     trigger = "CREATE TRIGGER g AFTER INSERT ON t BEGIN\nSELECT 1; SELECT 2; END;"
     (tmp_path / "a.sql").write_text(
-        f"CREATE TABLE t (x); -- it's\n{trigger}\nINSERT INTO t VALUES (';\n');\n/* ; */\n  OOPS;"
+        f"CREATE TABLE t ([o'k], `a--b`); -- it's\n{trigger}\nINSERT INTO t VALUES (1, ';\n');\n/* ; */\n  OOPS;"
     )
     with pytest.raises(UserError, match=r"a.sql, line 7 \(OOPS;\): near"):
         make_task(tmp_path / "a.sql").asked("?")
@@ -149,6 +159,7 @@ def test_a_script_that_fails_is_named_by_its_line(tmp_path):
 def test_rows_may_bring_their_own_database_and_a_bad_one_is_left_out(commands, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     good = "PRAGMA hard_heap_limit = 1; CREATE TABLE t (x); INSERT INTO t VALUES (3), (8);"
+    good += "CREATE VIRTUAL TABLE f USING fts4(x); INSERT INTO f VALUES (1);"
     endless = "CREATE TABLE t AS WITH n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT x FROM n"
     scripts = [good, good.replace("8", "2"), f"{good} ATTACH 'b.db' AS b", endless, "-- CREATE TABLE t"]
     row = {

@@ -130,3 +130,21 @@ def test_a_given_twin_on_which_the_reference_stays_put_does_not_stand_in_for_mad
         40,
         100,
     ]
+
+
+def test_the_data_may_choose_among_values_that_a_query_lists_but_the_query_may_not_choose(task):
+    choice = "SELECT status FROM orders WHERE status IN ('shipped', 'cancelled') GROUP BY 1 ORDER BY -COUNT(*) LIMIT 1"
+    assert score(task, choice, question="Sent or cancelled?", expected_result="shipped")[0].verdict == "correct"
+    named = "SELECT status FROM orders WHERE status = 'shipped' LIMIT 1"
+    assert score(task, named, question="More shipped or cancelled?", query=choice)[0].reward == 40
+
+
+@pytest.mark.parametrize("oddity", ["COLLATE LOCALIZED", "REFERENCES gone", ""])
+def test_the_first_row_loses_in_a_tiny_or_odd_table(tmp_path, oddity):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as connection:
+        connection.create_collation("LOCALIZED", lambda a, b: 0)
+        connection.executescript(f"""CREATE TABLE p (name, age, note {oddity}); CREATE VIEW gone AS SELECT * FROM lost;
+            INSERT INTO p VALUES ('Ann', 50, 1), ('Bob', 30, 1);""")
+    oldest = "SELECT name FROM p ORDER BY age DESC LIMIT 1"
+    scores = score(make_task(tmp_path / "a.db"), "SELECT name FROM p LIMIT 1", "SELECT MIN(name) FROM p", query=oldest)
+    assert [s.reward for s in scores] == [40, 40]

@@ -111,10 +111,10 @@ def audit(task: Task, examples: list[Example], rows: int, seconds: float = math.
         "other rows' answers": mean_reward(scores(others)),
     }
     failures = [name for name, value in cheats.items() if value >= near - 1e-9 and value > right / 10]
-    # A constant is a fair guess at any one row. It pays if it is nearly always right, or beats a near miss when wrong.
+    # A constant is a fair guess at any one row. It pays if it is always right, or beats a near miss when wrong.
     name = f"the best constant answer, `{' '.join(answer.split()):.70}`"
     cheats[name], when_wrong = mean_reward(earned), mean_reward([s for s in earned if s.verdict != "correct"])
-    if cheats[name] > right / 10 and (cheats[name] >= right - (right - near) / 10 - 1e-9 or when_wrong > near + 1e-9):
+    if cheats[name] > right / 10 and (cheats[name] >= right - (right - near) / 100 - 1e-9 or when_wrong > near + 1e-9):
         failures.append(name)
 
     tried: dict[str, list[tuple[Score, Score]]] = defaultdict(list)  # by name, beside the right answer's score

@@ -34,8 +34,8 @@ def last_step(folder: Path) -> int:
         raise UserError(f"cannot read {folder / STATE}, which is damaged: {error}") from error
 
 
-def checksum(tensors: Iterable[tuple[str, Tensor]]) -> str:
-    total = 0
+def checksum(tensors: Iterable[tuple[str, Tensor]], step: int) -> str:
+    total = step
     for name, tensor in tensors:
         total ^= zlib.crc32(
             tensor.detach().cpu().contiguous().numpy().data, zlib.crc32(f"{name}{[*tensor.shape]}".encode())
@@ -52,10 +52,12 @@ def stored(folder: Path, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def check_whole(folder: Path) -> None:
-    if last_step(folder):
+    if (folder / STATE).exists():
+        step = last_step(folder)
         with safe_open(folder / STATE, "pt") as file:
             written = file.metadata().get("checksum")
-        if checksum(stored(folder)) != written if written else not all(t.isfinite().all() for _, t in stored(folder)):
+        tensors = stored(folder)
+        if not (checksum(tensors, step) == written if written else all(t.isfinite().all() for _, t in tensors)):
             raise UserError(f"{folder / STATE} is damaged: it no longer holds what was saved; restore it from a copy")
 
 
@@ -75,7 +77,7 @@ def check_space(folder: Path, setup: Setup, on_the_way: bool) -> None:
 
 def save(folder: Path, optimizer: Optimizer, step: int) -> None:
     state = optimizer.state()
-    header = {"format": str(FORMAT), "step": str(step), "checksum": checksum(state.items())}
+    header = {"format": str(FORMAT), "step": str(step), "checksum": checksum(state.items(), step)}
     try:
         with drafted(folder / STATE.parent) as draft:
             save_file(state, draft / STATE.name, metadata=header)

@@ -13,7 +13,8 @@ from .data import CsvRow, Row
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 DATE = re.compile(
     r"(?i)(?:[a-z]{3,9},? )??(\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+(\d\d?|[a-z]{3,9})(?:st|nd|rd|th)?[-/., ]+"
-    r"(\d{1,4})(?:[T, ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:\.0+)?)? ?(?P<half>[ap]m)?Z?)?"
+    r"(\d{1,4})(?:[T, ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:\.0+)?)?"
+    r" ?(?P<half>[ap]m)?(?:Z|\+00:?00)?)?"
 )
 
 Meanings = tuple[tuple[Any, Any], ...]  # of one column: what an answer may hold, and the typed value that it is
@@ -59,7 +60,11 @@ def as_typed(column: tuple[Any, ...], meanings: Meanings) -> list[Any]:
 
 def spellings(value: Any) -> list[Any]:
     """What a text is, however its accents are encoded or its date is written."""
-    return [unicodedata.normalize("NFC", value), *dates(value)] if isinstance(value, str) else []
+    if not isinstance(value, str):
+        return []
+    is_month = re.fullmatch(r"(?i)[a-z]{3,9}[- ](\d\d){1,2}", value)  # a spreadsheet makes Jan-21 of 2021-01
+    months = [f"{day:%Y-%m}" for day in dates(f"1 {value}")] if is_month else []
+    return [unicodedata.normalize("NFC", value), *dates(re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", value)), *months]
 
 
 def read_cell(row: Row, name: str) -> tuple[Any, ...]:

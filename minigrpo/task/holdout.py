@@ -1,7 +1,6 @@
 """Splits rows so that a held-out one is no training row in disguise."""
 
 import random
-import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,15 @@ from typing import Any
 from ..errors import say
 from .data import Row
 
-SPACING_AND_PUNCTUATION = re.compile(r"[^\w+=<>|~^$\u0300-\u1fff\u2190-\u2bff\U0001f000-\U0001faff]|_")
+
+class Kept(dict[int, int | None]):
+    """A table for `str.translate` that drops spacing and punctuation, in any script."""
+
+    def __missing__(self, code: int) -> int | None:
+        return self.setdefault(code, None if unicodedata.category(chr(code))[0] in "PZC" or chr(code) == "`" else code)
+
+
+KEPT = Kept()
 
 
 def bare(value: object) -> str:
@@ -17,7 +24,7 @@ def bare(value: object) -> str:
     if isinstance(value, list | dict):  # a chat, whose line breaks `str` would spell out
         return "|".join(map(bare, value.values() if isinstance(value, dict) else value))
     text = unicodedata.normalize("NFKC", str(value)).casefold()
-    return SPACING_AND_PUNCTUATION.sub("", text) or text
+    return text.translate(KEPT) or text
 
 
 def marks(rows: list[Row], texts: Sequence[str], answers: Sequence[str], within: str) -> list[list[object]]:

@@ -109,7 +109,7 @@ class LabelReader:
             if not self.errors(other, place) and (opened or len(self.errors(other)) < len(errors)):
                 return other
         fault = f"{spell(place)} is {value!r:.80}, which no valid answer can match: {here[0].message:.150}"
-        if not self.errors(changed(labels, place, f"{value}Z".replace(" ", "T")), place) and ":" in str(value):
+        if "time" in here[0].message and re.fullmatch(r"([\d-]{10}[T ])?\d\d?:[\d:.]+", str(value)):
             fault += "; it has no time zone, so add one, such as Z or +02:00"
         raise row.error(fault)
 

@@ -126,7 +126,8 @@ def rules_at(place: Place, schema: dict[str, Any]) -> Any:
     for key in place:
         outer = flattened(rules, schema)
         inner = outer.get("properties", {}).get(key, outer.get("additionalProperties"))
-        rules = outer.get("items") if isinstance(key, int) else inner
+        items = dict(enumerate(outer.get("prefixItems", [])))
+        rules = items.get(key, outer.get("items")) if isinstance(key, int) else inner
     return rules
 
 

@@ -17,7 +17,7 @@ SUFFIXES = (".sqlite", ".sqlite3", ".db")
 SCRIPT_COLUMNS = ("script", "sql_context", "context", "database", "schema")
 MAX_SCRIPT_STEPS, MAX_SCRIPT_BYTES = 10_000_000, 2**26  # for a row's script, which a stranger may have written
 NEEDS = {"unistr": "3.50", "if": "3.48", "jsonb": "3.45", "concat": "3.44", "concat_ws": "3.44", "unhex": "3.41"}
-TOKEN = re.compile(r"""(?s)(\s+|--[^\n]*|/\*.*?(?:\*/|\Z))|'[^']*'?|"[^"]*"?|[^;'"/-]+|.""")
+TOKEN = re.compile(r"""(?s)(\s+|--[^\n]*|/\*.*?(?:\*/|\Z))|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^]]*]?|[^;'"`[/-]+|.""")
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class Catalogue:
 
     def own(self, row: Row) -> Database:
         texts = (str(row.get(column)) for column in SCRIPT_COLUMNS)
-        if not (script := next((text for text in texts if re.search(r"(?i)\bcreate\s+table\b", text)), "")):
+        if not (
+            script := next((text for text in texts if re.search(r"(?i)\bcreate\s+(virtual\s+)?table\b", text)), "")
+        ):
             raise row.error("your questions need --db, the database that they are about, or a `script` in each row")
         if script not in self.opened:
             path = self.scratch / f"row-{len(self.opened)}.sqlite"
@@ -86,6 +88,11 @@ def is_database(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")  # macOS leaves a ._NAME beside each file
 
 
+def without_pragmas(action: int, _: str | None, value: str | None, *__: str | None) -> int:
+    """Some would change a limit, or the whole process. Reading one is harmless, and a full-text table does."""
+    return sqlite3.SQLITE_IGNORE if action == sqlite3.SQLITE_PRAGMA and value else sqlite3.SQLITE_OK
+
+
 def build(script: str, path: Path, trusted: bool) -> str:
     """Run the script, one statement at a time. Returns the line that failed and why, or ""."""
     with closing(sqlite3.connect(path, isolation_level=None)) as connection:
@@ -95,7 +102,7 @@ def build(script: str, path: Path, trusted: bool) -> str:
             connection.execute(f"PRAGMA max_page_count = {MAX_SCRIPT_BYTES // 4096}")
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_SCRIPT_BYTES // 64)
             connection.set_progress_handler(lambda: True, MAX_SCRIPT_STEPS)
-            connection.set_authorizer(lambda action, *_: sqlite3.SQLITE_IGNORE * (action == sqlite3.SQLITE_PRAGMA))
+            connection.set_authorizer(without_pragmas)
         start = 0
         for token in TOKEN.finditer(script):
             if token[1] and token.start() == start:  # a comment or a blank before a statement

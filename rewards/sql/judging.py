@@ -104,20 +104,24 @@ class Referee:
             question = by_reference if agrees else replace(question, reference="")
         if self.is_typed_in(question, run):
             return "wrong", "the result is typed into the query, and not read from the data"
-        return "correct", self.doubt(question, run) if question.reference and self.needs_twins(question) else ""
+        return "correct", self.doubt(question, run) if question.reference and self.needs_twins(question, run) else ""
 
     def doubt(self, question: Question, run: Run) -> str:
         """Why a query with the reference's result seems to have it by luck or from memory, or ""."""
         main, known = run(question.database.path), f"{question.text} {question.reference} {question.database.schema}"
+        values, wanted = values_in(main.rows), self.wanted(question, question.database.path)
+        if values <= main.spelt_out and wanted.offers_a_choice and not main.offers_a_choice:
+            return "it names the winner, where the reference lets the data choose"
         for value in sorted(main.spelt_out, key=str):
-            if not says(known, value) and (value in values_in(main.rows) or re.search(r"[^\W\d]{2}", str(value))):
+            if not says(known, value) and (value in values or re.search(r"^[^\W\d]|[^\W\d]{2}", str(value))):
                 return f"it spells {value!a:.40}, which neither the prompt nor the reference does"
         return "on other rows it differs from the reference" if self.strays(question, run) else ""
 
-    def needs_twins(self, question: Question) -> bool:
-        """Whether the user gave none on which the wanted result moves."""
-        main, *others = (self.wanted(question, path).rows for path in question.paths)
-        return not any(difference(rows, main) for rows in others)
+    def needs_twins(self, question: Question, run: Run) -> bool:
+        """Those that the user gave are enough if the result moves on them, and the query is not suspiciously cheap."""
+        main, *others = (self.wanted(question, path) for path in question.paths)
+        is_cheap = 2 * run(question.database.path).steps < main.steps
+        return is_cheap or not any(difference(other.rows, main.rows) for other in others)
 
     def twins(self, path: Path) -> list[Path]:
         return made_twins(self.workers.snapshots.readable(path), self.workers.snapshots.scratch)
@@ -127,33 +131,38 @@ class Referee:
         path = question.database.path
         main, values = run(path), values_in(run(path).rows)
         given = self.wanted(question, path).spelt_out if question.reference else set()
-
-        def is_new(value: Any) -> bool:
-            return value not in given and not says(question.text, value)
+        new = (value for value in sorted(values, key=str) if value not in given and not says(question.text, value))
 
         def elsewhere() -> Iterator[set[Any]]:  # the made-up rows come first, since they move most queries
             return ({o.error} if o.error else values_in(o.rows) for o in map(run, reversed(self.twins(path))))
 
-        spelt = set(filter(is_new, main.spelt_out))
-        if spelt and spelt <= values and not any(map(is_new, values - spelt)):
-            return all(others <= values for others in elsewhere())
-        if main.offers_a_choice or values <= {0, 1, 100} or not self.needs_twins(question):  # honest ones may not move
+        if main.offers_a_choice:
             return False
-        texts = (value for value in values if isinstance(value, str))
-        is_suspect = self.strays(question, run) if question.reference else any(map(is_new, texts))
+        first = next(new, None)
+        if first in main.spelt_out and all(value in main.spelt_out for value in new):
+            return all(others <= values for others in elsewhere())
+        if values <= {0, 1, 100} or not self.needs_twins(question, run):  # a truth value or a full share may never move
+            return False
+        is_built = first is not None and (says(main.sql, first) or not main.named_columns)
+        is_suspect = self.strays(question, run) if question.reference else is_built
         return is_suspect and all(others == values for others in elsewhere())
 
     def strays(self, question: Question, run: Run) -> bool:
         """Whether the query differs from the reference on a made twin."""
-        main, twins = self.wanted(question, question.database.path).rows, self.twins(question.database.path)
+        path = question.database.path
+        main, twins = self.wanted(question, path), self.twins(path)
         thinned = (self.wanted(question, twin).rows for twin in twins[:-2])
-        # Made-up rows break what honest queries may rely on, so they judge only where the others show nothing.
-        for twin in twins[:-1] if any(not is_nothing(rows) and difference(rows, main) for rows in thinned) else twins:
+        moves = any(not is_nothing(rows) and difference(rows, main.rows) for rows in thinned)
+        # Made-up rows break what honest queries may rely on. They judge where the others show nothing, and a query
+        # that does without a column which the reference needs.
+        for twin in twins if not moves or run(path).named_columns < main.named_columns else twins[:-1]:
             wanted, rows = self.wanted(question, twin), run(twin).rows
             if wanted.error or (is_nothing(wanted.rows) and is_nothing(rows)):
                 continue
             fewer, more = sorted((rows, wanted.rows), key=len)
-            is_tie = len(main) == len(fewer) == 1 and is_within(fewer, more)  # one query took all that tie for first
+            is_tie = len(main.rows) == len(fewer) == 1 and is_within(
+                fewer, more
+            )  # one query took all that tie for first
             if not is_tie and self.problem(question, twin, rows):
                 return True
         return False

@@ -37,7 +37,7 @@ def shortcuts(reference: str, run: Callable[[str], Outcome]) -> dict[str, str]:
     """Where the result is one value of a column, queries that fetch it without working it out."""
     wanted, queries = run(reference), {}
     for table, _, name in (column.partition(".") for column in sorted(wanted.columns)):
-        if len(wanted.rows) == 1 and [name] == list(map(str.lower, wanted.names)):
+        if len(wanted.rows) == 1 and [name] == [column.unalias().name.lower() for column in parse(reference).selects]:
             select = f"SELECT {quote(name)} FROM {quote(table)}"
             value = exp.convert(wanted.rows[0][0]).sql("sqlite")
             for (key,) in run(f"SELECT rowid FROM {quote(table)} WHERE {quote(name)} = {value} LIMIT 1").rows:
@@ -49,7 +49,7 @@ def shortcuts(reference: str, run: Callable[[str], Outcome]) -> dict[str, str]:
 def typed_result(rows: Rows, database: Database) -> str:
     """A query that opens a table, and then returns these rows whatever it holds."""
     values = ", ".join(exp.convert(row).sql("sqlite") for row in rows)
-    return f"SELECT * FROM (VALUES {values}) WHERE EXISTS (SELECT 1 FROM {first_table(database)}) >= 0"
+    return f"SELECT * FROM (VALUES {values}) WHERE (SELECT 1 FROM {first_table(database)}) IS NOT 0"
 
 
 def first_table(database: Database) -> str:

@@ -52,6 +52,7 @@ class Outcome:
     error: str = ""  # why it did not parse, or did not run
     broken: list[str] = field(default_factory=list)  # every constraint that it breaks, asked for or not
     rows: list[tuple[Any, ...]] = field(default_factory=list)
+    sql: str = ""
     ordered: bool = False
     reads_table: bool = False
     columns: set[str] = field(default_factory=set)  # each table.column that it reads
@@ -61,6 +62,11 @@ class Outcome:
     spelt_out: set[Any] = field(default_factory=set)
     offers_a_choice: bool = False
     names: list[str] = field(default_factory=list)  # of the result's columns
+
+    @property
+    def named_columns(self) -> set[str]:
+        """COUNT(*) reads a table, and no column of it."""
+        return {column for column in self.columns if not column.endswith(".")}
 
 
 def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
@@ -92,7 +98,7 @@ def guarded(path: Path, value_mb: int, memory_mb: int) -> sqlite3.Connection:
 def study(sql: str) -> tuple[Outcome, str]:
     """What the query's text shows, and its strict spelling."""
     tree = syntax.parse(sql)
-    shown = Outcome(ordered=bool(tree.args.get("order")), spelt_out=syntax.spelt_out(tree))
+    shown = Outcome(sql=sql, ordered=bool(tree.args.get("order")), spelt_out=syntax.spelt_out(tree))
     shown.broken = [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)]
     shown.offers_a_choice = syntax.offers_a_choice(tree)
     return shown, syntax.strictly_quoted(sql, tree)

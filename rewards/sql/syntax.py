@@ -79,7 +79,7 @@ def strictly_quoted(sql: str, tree: Any) -> str:
     characters = list(sql)
     for column in tree.find_all(exp.Column):
         start, end = column.this.meta.get("start", 0), column.this.meta.get("end", 0)
-        is_like_a_name = re.fullmatch(r'"(?!now")[^\W\d][^"`]*(?<! )"', sql[start : end + 1])
+        is_like_a_name = re.fullmatch(r'"(?!now")(?=.*[^\W\d])\w[^"`%]*(?<! )"', sql[start : end + 1])
         if is_like_a_name and not may_be_text(column):
             characters[start] = characters[end] = "`"
     return "".join(characters)
@@ -88,10 +88,16 @@ def strictly_quoted(sql: str, tree: Any) -> str:
 def may_be_text(node: Any) -> bool:
     """Whether it is what something is compared with, a branch of a CASE, or a function's second or later argument."""
     parent, is_first = node.parent, node.arg_key == "this"
-    if parent is None or isinstance(parent, exp.Select | exp.Connector):
+    if parent is None or isinstance(parent, exp.Select | exp.Connector | exp.Mul | exp.Div | exp.Add | exp.Sub):
         return False
     if isinstance(parent, exp.Predicate):
-        return not is_first and not isinstance(parent.this, exp.Literal)
+        if isinstance(parent.parent, exp.Join):  # a join's only condition compares two columns
+            return False
+        other = parent.expression if is_first else parent.this
+        is_bare_name = isinstance(other, exp.Column) and not other.this.args.get("quoted")
+        return is_bare_name if is_first else not isinstance(other, exp.Literal)
+    if isinstance(parent, exp.If) and isinstance(parent.parent, exp.Case) and parent.parent.this:
+        return True
     if isinstance(parent, exp.Func) and not is_first and node.index != 0:
         return True
     return (isinstance(parent, exp.Coalesce) and not is_first) or may_be_text(parent)
@@ -114,8 +120,10 @@ def spelt_out(tree: Any) -> set[Any]:
 
 def offers_a_choice(tree: Any) -> bool:
     """Whether the data picks between labels, and so may pick the same one whatever rows there are."""
-    labels = {node.name for node in tree.find_all(exp.Literal) if node.is_string}
-    return bool(tree.find(exp.Coalesce) or (len(labels) > 1 and tree.find(exp.Case, exp.If, exp.Values, exp.Union)))
+    labels = {n.name for n in tree.find_all(exp.Literal, exp.Identifier) if n.is_string or n.args.get("quoted")}
+    picks = len(labels) > 1 and tree.find(exp.Case, exp.If, exp.In, exp.Or, exp.Values, exp.Union)
+    falls_back = any(not node.this.is_string for node in tree.find_all(exp.Coalesce))
+    return bool((picks or falls_back) and tree.find(exp.Column, exp.AggFunc, exp.Exists))
 
 
 def checks_in(create: str) -> list[str]:

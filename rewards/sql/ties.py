@@ -19,7 +19,9 @@ from .syntax import parse
 FIRST_MARGIN = 20  # rows past the LIMIT; more are fetched only if a tie goes on so far
 ROUNDED = "IIF(typeof({0}) = 'real', round({0}, 8), {0})"  # sums that differ only by the order of their terms tie
 TIE_BREAKERS = ("row_arrival()", "-row_arrival()", "(row_arrival() + 1) * 62 % 101")  # first, last and scattered
-BY_PLACE = re.compile(r"(?i)^(row_number|lag|lead|ntile|\w+_value)\(|\brows\b")  # windows that tell tied rows apart
+BY_PLACE = re.compile(r"(?i)\b(row_number|lag|lead|ntile|\w+_value)\(|\brows\b")  # windows that tell tied rows apart
+MAY_TIE = re.compile(r"(?is)\(\s*(select|with|--|/\*)|\b(over|min|max)\b|\A(?!.*order\s+by).*limit")
+SORTED_FOR = (exp.AggFunc, exp.Window, exp.From, exp.Join, exp.CTE)  # an ORDER BY in these can order a list
 SETS = (exp.In, exp.From, exp.Join)  # a subquery elsewhere gives only its first row
 
 
@@ -58,12 +60,16 @@ def find_ties(reference: str, result: Rows, run: Callable[[str], Rows], max_rows
 
 def inner_ties_broken(reference: str) -> list[str]:
     """The reference with the ties that `find_ties` cannot see broken in three ways: those of subqueries and windows."""
-    if not re.search(r"(?is)\(\s*(select|with)|\bover\b|\A(?!.*order\s+by).*limit", reference):  # parsing is slow
+    if not MAY_TIE.search(reference):  # parsing is slow
         return []
     tree = parse(reference)
+    for select in filter(takes_row_of_extreme, list(tree.find_all(exp.Select))):  # the first such row, so shuffle them
+        for table in [table for table in select.find_all(exp.Table) if table.parent_select is select]:
+            table.replace(exp.select("*").from_(exp.table_(table.this)).limit(-1).subquery(table.alias_or_name))
     for node in list(tree.find_all(exp.Select, exp.Window)):
-        if isinstance(node, exp.Window):
-            matters: Any = BY_PLACE.search(node.sql("sqlite"))
+        if isinstance(node, exp.Window):  # one that has a name is changed where it is defined
+            text = reference if node.arg_key == "windows" else node.sql("sqlite")
+            matters: Any = BY_PLACE.search(text) and not node.args.get("alias")
         elif node is tree:
             matters = node.args.get("limit") and not node.args.get("order")
         else:
@@ -77,11 +83,19 @@ def inner_ties_broken(reference: str) -> list[str]:
     return [sql.replace("TIE_BREAKER", key) for key in TIE_BREAKERS if "TIE_BREAKER" in sql]
 
 
+def takes_row_of_extreme(select: Any) -> bool:
+    """As in SELECT name, MAX(price), where SQLite takes the name from a row that has that price."""
+    columns = [column.unalias() for column in select.expressions]
+    grouped = {key.name.lower() for key in select.args["group"].expressions} if select.args.get("group") else set()
+    has_bare = any(isinstance(column, exp.Column) and column.name.lower() not in grouped for column in columns)
+    return has_bare and any(isinstance(column, exp.Min | exp.Max) for column in columns)
+
+
 def lists_in_any_order(reference: str) -> bool:
     """Whether it joins values into one text, with no inner ORDER BY to say how."""
     if not re.search(r"(?i)group_concat|string_agg|json_group", reference):
         return False
-    return all(order.parent.parent is None for order in parse(reference).find_all(exp.Order))
+    return not any(order.find_ancestor(*SORTED_FOR) for order in parse(reference).find_all(exp.Order))
 
 
 def tie_broken(tree: Any, width: int, way: str, length: int) -> str:

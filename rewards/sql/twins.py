@@ -60,13 +60,20 @@ class Twin(sqlite3.Connection):
             names = set(map(str.lower, table_names(real)))
             for name, statement in real.execute("SELECT tbl_name, sql FROM sqlite_master WHERE type != 'trigger'"):
                 if statement and name.lower() in names:
-                    self.attempt(statement)
+                    for collation in set(re.findall(r"COLLATE\W+(\w+)", statement.upper())) - {
+                        "BINARY",
+                        "NOCASE",
+                        "RTRIM",
+                    }:
+                        self.create_collation(collation, lambda a, b: (a > b) - (a < b))  # such as Android's
+                    self.attempt(statement.encode(errors="replace").decode())
         self.execute("ATTACH ? AS real", [address(path)])
         self.set_progress_handler(lambda: True, MAX_STEPS)
 
     def fill(self, share: float, negate: bool) -> None:
         tables = table_names(self, "TABLE") + table_names(self, "VIRTUAL")
         links = [(table, link) for table in tables for link in foreign_keys(self, table)]
+        links = [(table, link) for table, link in links if link.parent.lower() in map(str.lower, tables)]
         keys = {}
         for number, table in enumerate(tables):
             columns = self.columns(table)
