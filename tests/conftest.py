@@ -3,7 +3,8 @@ import os
 from types import SimpleNamespace
 
 import pytest
-from helpers import TOY, outcome
+from helpers import CASES, TOY, outcome
+from sql_helpers import database
 
 import minigrpo
 from minigrpo import Config, cli
@@ -27,6 +28,11 @@ def folders(tmp_path_factory):
     from kinds import write_kinds
 
     return write_kinds(tmp_path_factory.mktemp("kinds"))
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    return database(tmp_path_factory.mktemp("db") / "shop.sqlite", (CASES / "shop.sql").read_text(encoding="utf-8"))
 
 
 def toy_config(model, out, **settings):

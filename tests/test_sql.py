@@ -13,11 +13,6 @@ FOREVER = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    return database(tmp_path_factory.mktemp("db") / "shop.sqlite", (CASES / "shop.sql").read_text(encoding="utf-8"))
-
-
-@pytest.fixture(scope="module")
 def task(shop):
     return make_task(shop)
 

@@ -4,7 +4,6 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from helpers import CASES
 from minigrpo.rewards.sql import twins
 from sql_helpers import contents, database, example, make_task, score
 
@@ -19,11 +18,6 @@ CREATE TABLE line (id INTEGER PRIMARY KEY, bill_id INT REFERENCES bill, price IN
 INSERT INTO bill VALUES (1, 'Ness', 12), (2, 'Holm', 7), (3, 'Ness', 30);
 INSERT INTO line VALUES (1, 1, 2), (2, 1, 10), (3, 2, 7), (4, 3, 21), (5, 3, 2), (6, 3, 7);
 """
-
-
-@pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    return database(tmp_path_factory.mktemp("db") / "shop.sqlite", (CASES / "shop.sql").read_text(encoding="utf-8"))
 
 
 @pytest.fixture(scope="module")

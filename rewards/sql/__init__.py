@@ -154,7 +154,7 @@ class SqlTask(Task):
         asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
         for question, sql in zip(questions, queries, strict=True):
             asked[question.database, sql].add(question)
-        self.workers.map(lambda q: [referee.wanted(q, path) for path in q.paths], set(questions))
+        self.workers.map(referee.prepare, set(questions))
 
         def judge_all(key: tuple[Database, str]) -> dict[Question, Score]:
             """Run one distinct query once on each database that it reaches, and keep only its scores."""

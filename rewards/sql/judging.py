@@ -34,6 +34,12 @@ class Referee:
             self.outcomes[path, question.reference] = self.workers.run(path, question.reference)
         return self.outcomes[path, question.reference]
 
+    def prepare(self, question: Question) -> None:
+        """Run the reference wherever every right query will need it, or each thread would."""
+        is_lone = question.expected is None and not question.database.twins
+        for path in (*question.paths, *(self.twins(question.database.path) if is_lone else ())):
+            self.wanted(question, path)
+
     def problem(self, question: Question, path: Path, rows: Rows) -> str:
         """How the rows differ from the wanted ones by more than a tie, a cell's spelling or an allowed column order."""
         wanted, key = self.wanted(question, path), (path, question.reference)

@@ -77,7 +77,7 @@ def parse(sql: str) -> Any:
 def strictly_quoted(sql: str, tree: Any) -> str:
     """The query with backticks around each "name". SQLite takes a misspelt one in double quotes for text."""
     characters = list(sql)
-    for column in tree.find_all(exp.Column):
+    for column in tree.find_all(exp.Column) if '"' in sql else ():
         start, end = column.this.meta.get("start", 0), column.this.meta.get("end", 0)
         is_like_a_name = re.fullmatch(r'"(?!now")(?=.*[^\W\d])\w[^"`%]*(?<! )"', sql[start : end + 1])
         if is_like_a_name and not may_be_text(column):
@@ -105,9 +105,10 @@ def may_be_text(node: Any) -> bool:
 
 def spelt_out(tree: Any) -> set[Any]:
     """The values that a query spells outside functions and CASE. A small number counts only if it is selected."""
-    quoted = (column for column in tree.find_all(exp.Column) if column.this.args.get("quoted") and may_be_text(column))
     values: set[Any] = set()
-    for node in (*tree.find_all(exp.Literal), *quoted):
+    for node in tree.find_all(exp.Literal, exp.Column):
+        if isinstance(node, exp.Column) and not (node.this.args.get("quoted") and may_be_text(node)):
+            continue
         holder = node.find_ancestor(exp.Func)
         if holder is not None and not isinstance(holder, exp.Connector):  # sqlglot takes AND and OR for functions
             continue
