@@ -144,11 +144,12 @@ def test_the_connection_refuses_all_but_reading_even_without_the_parser(shop, st
     assert not contents(tmp_path)
 
 
-def test_each_distinct_query_runs_once_a_batch(task, monkeypatch):
+def test_each_distinct_query_runs_once_a_batch(shop, task, monkeypatch):
     ran, run, examples = [], task.workers.run, [example(task, query=COUNT)] * 4
-    monkeypatch.setattr(task.workers, "run", lambda path, sql: ran.append(sql) or run(path, sql))
+    monkeypatch.setattr(task.workers, "run", lambda path, sql: ran.append((sql, path)) or run(path, sql))
     task.score(examples, ["SELECT 1", "```sql\nSELECT 1\n```", "SELECT 2", "SELECT 1"])
-    assert sorted(ran) == ["SELECT 1", "SELECT 2", COUNT]
+    assert sorted(sql for sql, path in ran if path == shop) == ["SELECT 1", "SELECT 2", COUNT]
+    assert len(ran) == len(set(ran))  # on the twins too
 
 
 def test_scoring_never_raises_on_any_text(task):
