@@ -88,3 +88,12 @@ def test_a_stored_run_that_was_killed_after_a_save_gets_the_figure_of_that_save(
         pytest.skip("this release did not say how long its run was")
     assert "step 4 is exported" in commands.eval(stored).err
     assert outcome(stored)[2] == outcome(ahead)[2] and (stored / "eval.1.json").exists()
+
+
+@pytest.mark.parametrize("card", ["The user's own.", "It was stopped early, and set to 100 steps."])
+def test_a_stored_run_that_is_extended_and_killed_knows_that_its_model_is_old(commands, stored, monkeypatch, card):
+    (stored / "model" / "README.md").write_text(card)
+    with monkeypatch.context() as killed:
+        killed.setattr("minigrpo.run.stepping.Loop.save_and_export", lambda _: None)
+        commands.train("--resume", stored, "--steps", 3, "--save-every", 1, "--eval-examples", 0)
+    assert "step 3 is exported" in commands.eval(stored).err

@@ -19,6 +19,7 @@ from ..errors import UserError, say
 from ..evidence.record import FORMAT, WATCHING, Record, fingerprint
 from ..grpo import ALGORITHMS
 from ..task import Example
+from .checkpoint import last_step
 from .paths import with_paths
 
 FREE = WATCHING | {"steps", "precision"}  # a resumed run may change these: they leave alone what is being optimised
@@ -37,7 +38,9 @@ def write_record(run: Path, setup: Setup, functions: Collection[str], earlier: R
     prompts = sorted({fingerprint(example.text) for example in setup.splits["train"]})
     inputs: dict[str, Any] = {"sha256": digests(setup, settings), "functions": list(functions)}
     inputs |= {"folder": str(run.resolve()), "prompts": prompts, "unseen": unseen(setup)}
-    inputs |= {"processes": processes.count(), "exported": earlier.exported if earlier else 0}
+    saved = last_step(run)  # model/ is never ahead of it, whatever is known of an earlier run
+    exported = min(earlier.exported, saved) if earlier and earlier.exported is not None else saved
+    inputs |= {"processes": processes.count(), "exported": exported}
     (run / "checkpoint").mkdir(exist_ok=True)
     write_atomically(run / "checkpoint" / "inputs.json", json.dumps({"format": FORMAT} | inputs, indent=2))
     left_out = ((name, example) for name, examples in setup.left_out.items() for example in examples)
