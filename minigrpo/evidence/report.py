@@ -69,11 +69,8 @@ def mean_history(folders: list[Path]) -> Lines:
 
 def changed_rows(folder: Path) -> dict[str, Lines]:
     def standing(answer: dict[str, Any]) -> float:
-        return (
-            answer["verdict"] == "correct"
-            if answer["verdict"] and answer.get("graded", True)
-            else answer["reward"] or 0.0
-        )
+        is_graded = answer["verdict"] and answer.get("graded", True)
+        return answer["verdict"] == "correct" if is_graded else answer["reward"] or 0.0
 
     rows = [row for row in read_lines(folder / "answers.jsonl") if "after" in row]
     return {

@@ -37,9 +37,8 @@ def last_step(folder: Path) -> int:
 def checksum(tensors: Iterable[tuple[str, Tensor]], step: int) -> str:
     total = step
     for name, tensor in tensors:
-        total ^= zlib.crc32(
-            tensor.detach().cpu().contiguous().numpy().data, zlib.crc32(f"{name}{[*tensor.shape]}".encode())
-        )
+        heading = zlib.crc32(f"{name}{[*tensor.shape]}".encode())
+        total ^= zlib.crc32(tensor.detach().cpu().contiguous().numpy().data, heading)
     return str(total)
 
 

@@ -30,8 +30,9 @@ def export(setup: Setup, weights: dict[str, Tensor], folder: Path, step: int) ->
 
 def is_stale(record: Record) -> bool:
     """Whether later weights were saved than model/ holds."""
-    is_known = record.exported is not None and (record.run / checkpoint.STATE).exists()
-    return is_known and (record.exported or 0) < checkpoint.last_step(record.run)
+    if record.exported is None or not (record.run / checkpoint.STATE).exists():
+        return False
+    return record.exported < checkpoint.last_step(record.run)
 
 
 def export_saved(setup: Setup, record: Record) -> None:

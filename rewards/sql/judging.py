@@ -85,9 +85,8 @@ class Referee:
         results = [outcome.rows for outcome in outcomes if not outcome.error]
         # They are also held against each other, since sqlglot rewrote the query and could have changed its meaning.
         vary = any(rows != results[0] for rows in results)
-        return lists_in_any_order(question.reference) or (
-            vary and any(self.problem(question, path, r) for r in results)
-        )
+        ties_decide = vary and any(self.problem(question, path, rows) for rows in results)
+        return ties_decide or lists_in_any_order(question.reference)
 
     def verdict(self, question: Question, run: Run) -> tuple[str, str]:
         """The verdict and its reason. A `correct` query has one only if it seems right by luck."""
@@ -166,9 +165,8 @@ class Referee:
             if wanted.error or (is_nothing(wanted.rows) and is_nothing(rows)):
                 continue
             fewer, more = sorted((rows, wanted.rows), key=len)
-            is_tie = len(main.rows) == len(fewer) == 1 and is_within(
-                fewer, more
-            )  # one query took all that tie for first
+            # One query may take the first row, and the other all that tie for first.
+            is_tie = len(main.rows) == len(fewer) == 1 and is_within(fewer, more)
             if not is_tie and self.problem(question, twin, rows):
                 return True
         return False

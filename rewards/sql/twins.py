@@ -60,12 +60,9 @@ class Twin(sqlite3.Connection):
             names = set(map(str.lower, table_names(real)))
             for name, statement in real.execute("SELECT tbl_name, sql FROM sqlite_master WHERE type != 'trigger'"):
                 if statement and name.lower() in names:
-                    for collation in set(re.findall(r"COLLATE\W+(\w+)", statement.upper())) - {
-                        "BINARY",
-                        "NOCASE",
-                        "RTRIM",
-                    }:
-                        self.create_collation(collation, lambda a, b: (a > b) - (a < b))  # such as Android's
+                    collations = set(re.findall(r"COLLATE\W+(\w+)", statement.upper()))
+                    for collation in collations - {"BINARY", "NOCASE", "RTRIM"}:  # such as Android's
+                        self.create_collation(collation, lambda a, b: (a > b) - (a < b))
                     self.attempt(statement.encode(errors="replace").decode())
         self.execute("ATTACH ? AS real", [address(path)])
         self.set_progress_handler(lambda: True, MAX_STEPS)
@@ -84,9 +81,8 @@ class Twin(sqlite3.Connection):
             else:
                 kinds = (f"column{2 if c in pointers else 1 if c in keys[table] else 3}" for c in columns)
                 self.insert(table, f"SELECT {', '.join(kinds)} FROM (VALUES {MADE_UP}) LIMIT {13 + number % 11}")
-            keys[table] += pointers + [
-                c for _, link in links if link.parent.lower() == table.lower() for c in link.targets
-            ]
+            pointed_to = [c for _, link in links if link.parent.lower() == table.lower() for c in link.targets]
+            keys[table] += pointers + pointed_to
 
         for _ in range(MAX_DEPTH if share else 0):
             added = 0
