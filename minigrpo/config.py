@@ -50,7 +50,9 @@ class Config:
     system: str | None = setting(None, "a system message for every prompt, which makes plain prompts into chats")
     template_arguments: dict[str, Any] = setting({}, "for the chat template: enable_thinking=false")
     raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
-    continue_chats: bool = setting(True, "go on with a chat's last message, if that is the assistant's")
+    last_message: str = setting("auto", "what an assistant's last message is", choices=("auto", "answer", "prompt"))
+    continue_chats: bool = setting(True, "go on with a prompt's last message, if that is the assistant's")
+    tidy_chats: bool = setting(True, "read chats in any form, with their tools; close <think> before an opening")
     show_checks: bool = setting(True, "a prompt that shows the tables of --db shows their CHECK constraints too")
     tidy_schema: bool = setting(True, "and a key of several columns as one key, and no table that is SQLite's own")
     date: str | None = setting(None, "for a chat template that shows it (default: the run's first day)", form="Y-M-D")
@@ -154,15 +156,17 @@ def as_file(rows: Any, name: str) -> Any:
     """Rows given from Python, as a list of dicts or a `Dataset`, become a file, which a run copies into its folder."""
     if isinstance(rows, str) or not isinstance(rows, Iterable):
         return rows
-    rows = list(rows)
+    is_dataset, rows = hasattr(rows, "features"), list(rows)
     if not all(isinstance(row, Mapping) for row in rows):
         raise UserError(f"{name} must be a path, a list of dicts, or one split of a Dataset")
 
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else str(value)  # NumPy's numbers stay numbers
 
-    path = Path(tempfile.mkdtemp(dir=rows_folder().name), f"{name}.jsonl")
-    path.write_text("".join(json.dumps(dict(row), default=plain) + "\n" for row in rows))
+    text = "".join(json.dumps(dict(row), default=plain) + "\n" for row in rows)
+    suffix = ".padded.jsonl" if is_dataset and ": null" in text else ".jsonl"  # a Dataset pads objects, as Parquet does
+    path = Path(tempfile.mkdtemp(dir=rows_folder().name), name + suffix)
+    path.write_text(text)
     return path
 
 

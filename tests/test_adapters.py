@@ -15,9 +15,9 @@ from toy import Letters
 
 from minigrpo import train
 from minigrpo.backend import fast_sampler
-from minigrpo.backend.adapters import Adapter, adapted, load_adapters, save_adapters, save_merged
+from minigrpo.backend.adapters import Adapter, adapted, load_adapters, merged, save_adapters
 from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.huggingface import load_model
+from minigrpo.backend.huggingface import load_model, save_model
 from minigrpo.backend.products import Product, fits_fp16, from_fp16, with_matrices
 from minigrpo.batch import log_probs, pack
 
@@ -41,7 +41,7 @@ def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):
     policy = adapted(base, rank=3)
     weights = {name: weight.normal_(std=0.2) for name, weight in policy.named_parameters() if weight.requires_grad}
     assert len(weights) == 2 * 4 * base.arch.layers
-    save_merged(weights, source, tmp_path / "model")
+    save_model(merged(weights, source), source, tmp_path / "model")
     save_adapters(weights, source, tmp_path / "adapter", str(source), None)
     completion, drawn = sampled(policy, prompt)
 

@@ -78,6 +78,13 @@ def test_no_guess_is_an_answer_and_nothing_changes_the_database(commands, run, s
     assert blob["ok"] and blob["rows"][0][0] == "00ff" and "too long" in long["reason"]
 
 
+def test_a_json_answer_is_an_object_in_the_models_order_and_order_splits_no_vote(commands, tiny, says):
+    tries = ['{"b": "y", "a": "y"}', '{"b": "x", "a": "1"}', '{"a": "1", "b": "x"}']
+    says(["bad"], tries)
+    flags = ["--task", "json", "--model", tiny, "--reward", "required_fields=[a, b]", "--max-prompt-tokens", 4000]
+    assert commands.eval(*flags, "--ask", "?", "--json").out.startswith(f'{{"answer": {tries[1]}, "ok": true')
+
+
 def test_a_model_can_be_asked_with_no_run(commands, tiny, shop, says):
     says(["SELECT char(27) || name AS n FROM products WHERE id = 1"])
     assert r"  \x1b" in commands.eval("--task", "sql", "--model", tiny, "--db", shop, "--ask", "?").out
@@ -147,6 +154,9 @@ def test_the_model_card_has_the_base_the_prompt_and_the_figures_of_its_weights(c
     run = train(config(steps=1, eval_examples=2))
     card = (run / "model" / "README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["base_model"] == tiny.name and "--ask" in card
-    assert "<s><|turn|>user\ntrain 0<|end|><|turn|>assistant\n" in card and "test: accuracy" in card
+    assert (
+        "<s><|turn|>user\nYOUR MESSAGE, WORDED AS IN TRAINING<|end|><|turn|>assistant\n" in card
+        and "test: accuracy" in card
+    )
     commands.train("--resume", run, "--steps", 2, "--eval-examples", 0)
     assert "has not been evaluated" in (run / "model" / "README.md").read_text()

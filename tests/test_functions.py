@@ -3,7 +3,7 @@
 import pytest
 from helpers import lines, write_rows
 
-from minigrpo import Config, UserError
+from minigrpo import Config, UserError, train
 from minigrpo.task.data import Row
 from minigrpo.task.functions import RewardFunctions
 from minigrpo.task.scoring import checked_scores
@@ -20,7 +20,8 @@ def scores(*functions, **options):
 def test_a_function_gets_trls_arguments_for_plain_and_chat_prompts():
     seen = {}
     scores(lambda **arguments: seen.update(arguments) or [0, 0])
-    assert seen.pop("log_metric") and seen == {
+    assert seen.pop("log_metric") and seen.pop("log_extra") and seen.pop("trainer_state")
+    assert seen == {
         "prompts": ["plain", CHAT],
         "completions": ["a", [{"role": "assistant", "content": "b"}]],
         "completion_ids": [[], []],
@@ -42,7 +43,8 @@ def test_the_reward_is_the_weighted_sum_of_the_functions_that_apply():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda completions, trainer_state: [], "needs `trainer_state`"),
+        (lambda completions, environments: [], "needs `environments`"),
+        (lambda log_extra: log_extra("a", [1, 2, 3]) or [0, 0], "log_extra got 3 values of a for 2 completions"),
         (lambda answer: [1 / value for value in answer], r"<lambda> raised TypeError.*at row 2"),
         (lambda answer: [value or float("nan") for value in answer], r"<lambda> returned nan.*at row 2"),
         (lambda answer: [1], r"<lambda> returned 1 values for 2 completions.*row"),
@@ -61,3 +63,18 @@ def test_a_function_named_by_a_flag_trains_on_the_sampled_ids(commands, tiny, tm
     assert result.status == 0 and result.out.startswith("test: reward")
     plain = [sample for sample in lines(tmp_path / "run" / "samples.jsonl") if sample["reward"] < 128]
     assert plain and all(sample["completion"] == chr(int(sample["reward"])) for sample in plain)
+
+
+def test_a_function_gets_the_step_counts_and_logs_columns_of_its_own(config):
+    def by_step(completions, completion, trainer_state, log_extra):
+        log_extra("wanted", completion)
+        log_extra("step", [{1}] * len(completions))
+        return [10 * trainer_state.max_steps + trainer_state.global_step] * len(completions)
+
+    rows = [{"prompt": f"p{n}", "completion": f"p{n}"} for n in range(10)]
+    settings = config(task=None, data=rows, steps=2, max_new_tokens=1, eval_examples=1, eval_every=1)
+    run = train(settings, RewardFunctions(settings, by_step))
+    assert [(line["reward"], line["eval_reward"]) for line in lines(run / "metrics.jsonl")] == [(20, 22), (21, 22)]
+    assert all(
+        line["wanted"] == line["prompt"] and line["logged/step"] == "{1}" for line in lines(run / "samples.jsonl")
+    )

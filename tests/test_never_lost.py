@@ -284,6 +284,10 @@ def test_a_resumed_run_goes_on_in_the_same_wandb_run(commands, config, tmp_path,
     train(config(steps=1, trackers=["wandb"], out=tmp_path / "other"))
     first, resumed, other = (call.kwargs for call in wandb.init.call_args_list)
     assert first["id"] == resumed["id"] != other["id"] and resumed["resume"] == "allow"
+    opened = wandb.init.return_value.__enter__.return_value
+    opened.define_metric.assert_called_with("*", step_metric="step")
+    # With a `step` of its own, wandb would drop the steps that a crash makes a run repeat.
+    assert [(call.args[0]["step"], call.kwargs) for call in opened.log.call_args_list] == [(1, {}), (2, {}), (1, {})]
 
 
 def test_a_gated_models_error_keeps_the_advice_to_log_in(monkeypatch):

@@ -101,3 +101,38 @@ def test_granites_special_tokens_in_a_question_stay_text():
     ids = tokenizer.encode(user(text))
     assert [i for i in ids if i in special] == [i for i in tokenizer.encode(user("plain")) if i in special]
     assert text in tokenizer.decode(ids)
+
+
+def rendered(folder, template, **settings):
+    tokenizer = Tokenizer(write_tokenizer(folder, template), Config(**settings))
+    return tokenizer.text(tokenizer.encode(user("?")))
+
+
+def test_tojson_takes_the_arguments_of_transformers_in_its_order(tmp_path):
+    template = "{% set x = dict(b='é', a=1) %}{{ x | tojson }} {{ x | tojson(true, none, (',', ':'), true) }}"
+    assert rendered(tmp_path, template) == '{"b": "é", "a": 1} {"a":1,"b":"\\u00e9"}'
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ dict.update(messages[0], a=1) }}",
+        "{{ namespace(__html__=1) }}",
+        "{{ namespace({'_a': 1}) }}",
+        "{% set n = namespace() %}{% set n._a = 1 %}",
+        "{{ folder.exists() }}",
+    ],
+)
+def test_a_template_gets_no_more_than_it_does_in_transformers(tmp_path, template):
+    with pytest.raises(UserError, match=r"chat template of .* failed"):
+        rendered(tmp_path, template, template_arguments={"folder": tmp_path})
+
+
+def test_a_template_keeps_the_usual_uses_of_dict_and_namespace(tmp_path):
+    template = "{% set n = namespace(self=1) %}{% set n.b = dict.fromkeys('k') %}{{ n.self }}{{ n.b }}"
+    assert rendered(tmp_path, template) == "1{'k': None}"
+
+
+@pytest.mark.parametrize(("opening", "end"), [("So", "\n</think>\n\n"), ("", ""), ("</think>So", "")])
+def test_a_thought_that_the_template_opens_is_closed_before_an_opening(tmp_path, opening, end):
+    assert rendered(tmp_path, "<think>{{ '\\n' }}", answer_opening=opening) == "<think>\n" + end

@@ -70,8 +70,10 @@ def test_a_warm_start_alone_is_a_whole_run(commands, warm, capsys):
     bars = capsys.readouterr().err
     assert "test, warm" in bars and "test, after" not in bars  # one model answers once
     assert all(line["after"] == line["warm"] != line["before"] for line in lines(run / "answers.jsonl"))
-    assert outcome(run)[2] == outcome(run / "warm")[2] and (run / "report.html").exists()
+    alone = outcome(run)[2]
+    assert (run / "report.html").exists()
     assert commands.train("--resume", run, "--steps", 1).status == 0 and len(lines(run / "metrics.jsonl")) == 1
+    assert outcome(run / "warm")[2] == alone
     assert "test, after" in commands.eval(run, "--steps", 0).err
 
 

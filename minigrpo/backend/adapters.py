@@ -4,6 +4,7 @@ An adapted model shares every frozen weight with its base. So the base is the KL
 """
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 from ..errors import UserError, read_json
 from ..model import Model
 from .files import drafted
-from .huggingface import load_model, read_tensors, save_file, save_model, stored_weights
+from .huggingface import load_model, public_name, read_tensors, save_file, stored_weights
 from .products import Matrix, with_matrices
 
 FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+MOST_ROUNDING_ERROR = 0.1  # as a share of B A, by their norms; docs/ask.md has the figures
 
 
 class Adapter(nn.Module):
@@ -53,7 +55,8 @@ def save_adapters(weights: dict[str, Tensor], source: Path, folder: Path, model:
     stored = {name: weight.clone() for name, weight in peft_weights(weights, source).items()}
     rank = min(len(weight) for name, weight in weights.items() if name.endswith(".a"))
     config = {"r": rank, "lora_alpha": rank, "target_modules": sorted({name.split(".")[-3] for name in stored})}
-    config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": model, "revision": revision}
+    config |= {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
+    config |= {"base_model_name_or_path": public_name(model), "revision": revision}
     with drafted(folder) as draft:
         save_file(stored, draft / FILE, metadata={"format": "pt"})
         (draft / CONFIG).write_text(json.dumps(config, indent=2))
@@ -70,9 +73,30 @@ def load_adapters(base: Model, source: Path, folder: Path) -> Model:
     return model.to(base.head.weight.dtype)
 
 
-def save_merged(weights: dict[str, Tensor], source: Path, folder: Path) -> None:
-    """Write W + B A in fp32, as an ordinary model."""
-    merged = {name: weight.detach() for name, weight in load_model(source).named_parameters()}
-    for layer in (name.removesuffix(".b") for name in weights if name.endswith(".b")):
-        merged[f"{layer}.weight"].addmm_(weights[f"{layer}.b"].cpu(), weights[f"{layer}.a"].cpu())
-    save_model(merged, source, folder)
+def refuse_adapters(folder: Path) -> None:
+    """As --model, a folder's adapters would be ignored, and a run would start from the base without them."""
+    if (folder / CONFIG).exists():
+        raise UserError(
+            f"{folder} holds adapters ({CONFIG}), and --model takes whole weights. For a minigrpo run, give its model/."
+            " Else merge them with peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload()"
+            ".save_pretrained(NEW), and save the tokenizer in NEW too"
+        )
+
+
+def merged(adapters: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
+    """The weights of an ordinary model, with W + B A for each W."""
+    weights = {name: weight.detach() for name, weight in load_model(source).named_parameters()}
+    for layer in (name.removesuffix(".b") for name in adapters if name.endswith(".b")):
+        weights[f"{layer}.weight"].addmm_(adapters[f"{layer}.b"].cpu(), adapters[f"{layer}.a"].cpu())
+    return weights
+
+
+def in_fp16_if_safe(weights: dict[str, Tensor], adapters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Merged weights in half the space, unless the error of rounding them is large beside B A."""
+    layers = [name.removesuffix(".b") for name in adapters if name.endswith(".b")]
+    change = math.hypot(*((adapters[f"{layer}.b"] @ adapters[f"{layer}.a"]).norm().item() for layer in layers))
+    error = math.hypot(*((weight.half() - weight).norm().item() for weight in weights.values()))
+    if error <= MOST_ROUNDING_ERROR * change:
+        for name in weights:  # one at a time, to take no more memory
+            weights[name] = weights[name].half()
+    return weights

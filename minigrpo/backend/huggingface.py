@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +31,7 @@ def locate(model: str, revision: str | None = None) -> Path:
     if Path(model).is_dir():
         return Path(model)
     try:
-        patterns = ["config.json", "model*.safetensors*", *COMPANIONS]
+        patterns = ["config.json", "adapter_config.json", "model*.safetensors*", *COMPANIONS]
         folder = Path(snapshot_download(model, revision=revision or REVISIONS.get(model), allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
         cause = " ".join(str(error).split())  # its last line may be the advice to log in
@@ -127,8 +127,9 @@ def stored_weights(weights: dict[str, Tensor], folder: Path) -> dict[str, Tensor
 
 def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     """Those of the named weights that the folder has, one at a time."""
-    index = folder / "model.safetensors.index.json"
-    shards = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    is_sharded = index.exists() and not whole.exists()  # as in transformers, since an index may outlive its shards
+    shards = set(read_json(index)["weight_map"].values()) if is_sharded else {whole.name}
     for shard in sorted(shards):
         yield from read_tensors(folder / shard, names)
 
@@ -177,15 +178,32 @@ def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) 
     path.chmod(mode)
 
 
-def save_model(weights: dict[str, Tensor], source: Path, folder: Path) -> None:
-    """Write the weights with `source`'s config and tokenizer, as a folder that transformers loads."""
-    config = read_json(source / "config.json")
-    dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
-    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+def public_name(model: str) -> str:
+    """A hub name as it is, and of a folder only its own name."""
+    return Path(model).name if Path(model).is_absolute() else model
+
+
+def read_public(path: Path) -> dict[str, Any]:
+    """A config, less the paths that transformers notes in it."""
+    return {key: value for key, value in read_json(path).items() if not key.endswith(("name_or_path", "_file"))}
+
+
+def save_model(weights: dict[str, Tensor], source: Path, folder: Path, files: Mapping[str, str] = {}) -> None:
+    """Write the weights with `source`'s config and tokenizer, as transformers loads them. `files` replace its own."""
+    config = read_public(source / "config.json")
+    # This is the type to compute in, whatever type the weights are stored in: fp16 passes can overflow.
+    config |= {key: "float32" for key in ("torch_dtype", *config.keys() & {"dtype"})}
     if "head.weight" in weights and config.get("tie_word_embeddings"):
         config["tie_word_embeddings"] = False  # other readers would drop the head
+    texts = {"config.json": json.dumps(config, indent=2), **files}
+    if (path := source / "tokenizer_config.json").exists():
+        settings = read_public(path)
+        if "chat_template.jinja" in files:
+            settings.pop("chat_template", None)  # llama.cpp would prefer it to the file
+        texts[path.name] = json.dumps(settings, indent=2)
     with drafted(folder) as draft:
         save_file(stored_weights(weights, source), draft / "model.safetensors", metadata={"format": "pt"})
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
         for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
             shutil.copyfile(path, draft / path.name)
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8")

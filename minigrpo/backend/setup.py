@@ -44,7 +44,7 @@ class Setup:
         setup = replace(self, splits={}, left_out={}, longest_prompt=0)
         for name, examples in splits.items():
             setup.splits[name], setup.left_out[name] = [], []
-            lengths = self.tokenizer.lengths([example.messages for example in examples], limit)
+            lengths = self.tokenizer.lengths([e.messages for e in examples], limit, [e.tools for e in examples])
             for example, length in zip(examples, lengths, strict=True):
                 if example.left_out:
                     setup.left_out[name].append(example)
@@ -71,11 +71,10 @@ class Setup:
         return with_matrices(model, from_fp16) if self.config.lora_rank else model
 
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
-        """A run's model/; or `base` with the run's adapters, since rounding merged weights to bf16 loses more."""
+        """A run's model/; or `base` with the run's adapters, since merged weights are rounded."""
         adapters = folder.with_name("adapter")
-        made_for = read_json(adapters / CONFIG) if adapters.is_dir() else {}
-        same_revision = made_for and made_for["revision"] == self.config.revision  # None for a folder, which may move
-        if same_revision and (not self.config.revision or made_for["base_model_name_or_path"] == self.config.model):
+        # A revision names a hub model's weights. A folder has none, and its weights have been checked by content.
+        if adapters.is_dir() and read_json(adapters / CONFIG)["revision"] == self.config.revision:
             return load_adapters(base or self.load(self.base), self.base, adapters)
         return self.load(folder)
 
@@ -93,7 +92,12 @@ class Setup:
 
     def encode(self, example: Example) -> Ids:
         """The answer's opening counts as prompt: it is computed once a group, and never sampled or trained on."""
-        return self.tokenizer.encode(example.messages) + self.tokenizer.continuation(self.config.answer_opening)
+        prompt = self.tokenizer.encode(example.messages, example.tools)
+        return prompt + self.tokenizer.continuation(self.config.answer_opening)
+
+    def any_example(self) -> Example:
+        """A training example: a chat, if there is one."""
+        return min(self.splits["train"], key=lambda example: isinstance(example.messages, str))
 
     def asked(self, question: str) -> Example:
         return with_system([self.task.asked(question)], self.config)[0]

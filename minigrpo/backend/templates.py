@@ -1,16 +1,21 @@
-"""Chat templates, compiled as transformers compiles them."""
+"""Chat templates: compiled as transformers compiles them, and extended for an export."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from ..errors import UserError
+
+ADDED = "{# added by minigrpo #}"  # from here to the end of the line
 
 
 class GenerationTag(Extension):
@@ -21,6 +26,36 @@ class GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class DictMaker:
+    """Stands for `dict`, whose unbound methods would let a template change what the sandbox keeps it from changing."""
+
+    __call__: Any = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
+
+class PublicNamespace(Namespace):
+    """Python itself would call what a template stored under a name such as `__html__`."""
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a name in a namespace cannot begin with an underscore: {name!r}")
+        super().__setitem__(name, value)
+
+
+def tojson(x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: Any = 0) -> str:
+    return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def plain_data(value: Any) -> Any:
+    """A template is a stranger's code, and must not be handed an object with methods, such as a `Path`."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def compile_template(template: str, folder: Path, date: str | None) -> jinja2.Template:
@@ -35,9 +70,23 @@ def compile_template(template: str, folder: Path, date: str | None) -> jinja2.Te
         raise UserError(f"--date must be like 2025-12-31, not {date!r}") from error
     extensions: list[Any] = [GenerationTag, "jinja2.ext.loopcontrols"]
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    jinja.filters["tojson"] = tojson
     jinja.globals.update(raise_exception=raise_exception, strftime_now=day.strftime)
+    jinja.globals.update(dict=DictMaker(), namespace=PublicNamespace)
     try:
         return jinja.from_string(template)
     except jinja2.TemplateError as error:
         raise UserError(f"the chat template of {folder} is broken: {error}") from error
+
+
+def extended(template: str, first: str, last: str) -> str:
+    """The template between two pieces of Jinja, each of one line. `original` takes them off again."""
+    if not first + last:
+        return template
+    template = template.removesuffix("\n")  # Jinja drops a line break only at the very end
+    return f"{ADDED}{first}\n{template}{ADDED}{last}\n"
+
+
+def original(template: str) -> str:
+    added = re.escape(ADDED)
+    return re.sub(rf"\A{added}.*\n|{added}.*", "", template)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import tokenizers
 from ..config import Config
 from ..errors import UserError, read_json, read_text
 from ..task import Prompt
-from .templates import compile_template
+from .templates import compile_template, original, plain_data
 
 # Stands inside special tokens that a user typed, while the template runs. Unicode reserves it for such internal use.
 DISARM = "\ufdd0"
 OPEN_END = "\ufdd1"  # reserved too; marks where a message is cut, before the template closes it
+THOUGHT_END = "\n</think>\n\n"
 COUNTED = 1_000_000  # characters of a prompt, at least
 # Rendered, this shows what a template puts after an assistant's message.
 MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": DISARM}]
@@ -52,8 +53,9 @@ class Tokenizer:
         template = read_text(file) if file.exists() else settings.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.template = compile_template(template, folder, config.date) if template else None
-        self.template_source: str = template or ""
+        self.template_source = source = original(template or "")  # an export's opening is for its own run alone
+        self.template = compile_template(source, folder, config.date) if source.strip() else None
+        self.thought_end = THOUGHT_END if config.tidy_chats and self.would_open_in_thought() else ""
 
         # A completion ends at any EOS that the checkpoint names, and at the token that closes the assistant's turn.
         stops = [self.backend.token_to_id(self.arguments.get("eos_token", "")), self.end_of_turn()]
@@ -63,11 +65,18 @@ class Tokenizer:
         self.stops = [stop for stop in stops if stop is not None]
         self.stop_ids = frozenset(self.stops)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def would_open_in_thought(self) -> bool:
+        """Whether the answer's opening would stand inside a <think> that the template opens."""
+        opening = self.config.answer_opening
+        if self.template is None or not opening or "</think>" in opening:
+            return False
+        return self.render(MARKED_CHAT[:1], True).rstrip().endswith("<think>")
+
+    def encode(self, prompt: Prompt, tools: Any = None) -> list[int]:
         """Ids of a chat, ready for the assistant's turn; or of a plain string, which gets no template."""
         if isinstance(prompt, str) and not self.is_raw(prompt):
             return self.encode_texts([prompt], add_start=True)[0].ids
-        return self.encode_pieces(self.pieces(prompt), opens=True)
+        return self.encode_pieces(self.pieces(prompt, tools), opens=True)
 
     def is_raw(self, prompt: str) -> bool:
         return self.config.raw_prompts and self.special_pattern.search(prompt) is not None
@@ -88,7 +97,7 @@ class Tokenizer:
         already_closed = ids[:1] == list(completion[-1:]) and ids[0] in self.stop_ids
         return ids[1:] if already_closed else ids
 
-    def lengths(self, prompts: Sequence[Prompt], limit: int) -> Iterator[float]:
+    def lengths(self, prompts: Sequence[Prompt], limit: int, tools: Sequence[Any] = ()) -> Iterator[float]:
         """Each prompt's length in tokens; infinite if it is far over the limit, and too long to count quickly."""
 
         def count(pieces: Iterable[int | str], opens: bool) -> dict[int | str, int]:
@@ -96,7 +105,7 @@ class Tokenizer:
             return dict(zip(texts, map(len, self.encode_texts(texts, False, opens)), strict=True))
 
         for start in range(0, len(prompts), 1024):  # in batches, to use every core and count repeated text once
-            chats = [self.pieces(prompt) for prompt in prompts[start : start + 1024]]
+            chats = list(starmap(self.pieces, zip_longest(prompts[start : start + 1024], tools[start : start + 1024])))
             opening = count((piece for pieces in chats for piece in pieces[:1]), opens=True)
             later = count((piece for pieces in chats for piece in pieces[1:]), opens=False)
             for prompt, pieces in zip(prompts[start : start + 1024], chats, strict=True):
@@ -105,15 +114,16 @@ class Tokenizer:
                     length += 1 if isinstance(piece, int) else (later if n else opening).get(piece, math.inf)
                 yield length
 
-    def pieces(self, prompt: Prompt) -> list[int | str]:
+    def pieces(self, prompt: Prompt, tools: Any = None) -> list[int | str]:
         """Special tokens' ids and the text between. Only the template makes them: in a message they are text."""
         if isinstance(prompt, str):
             return self.split(prompt) if self.is_raw(prompt) else [prompt]
         chat = [{"content": ""} | self.disarm(message) for message in prompt]
+        tools = self.disarm(tools)
         if self.config.continue_chats and chat and chat[-1]["role"] == "assistant":
             chat[-1]["content"] += OPEN_END
-            return self.split(self.render(chat, False).rpartition(OPEN_END)[0])
-        return self.split(self.render(chat, True))
+            return self.split(self.render(chat, False, tools).rpartition(OPEN_END)[0])
+        return self.split(self.render(chat, True, tools) + self.thought_end)
 
     def split(self, rendered: str) -> list[int | str]:
         return [self.special.get(p, p.replace(DISARM, "")) for p in self.special_pattern.split(rendered) if p]
@@ -121,9 +131,12 @@ class Tokenizer:
     def decode(self, completion: Sequence[int]) -> str:
         """The text that a reward sees: every token, special ones too, but the final stop token."""
         stopped = bool(completion) and completion[-1] in self.stop_ids
+        return self.text(completion[: len(completion) - stopped])
+
+    def text(self, tokens: Sequence[int]) -> str:
         text = ""
         # A head may have more rows than the tokenizer has tokens. The backend would drop their ids without a trace.
-        for known, run in groupby(completion[: len(completion) - stopped], self.known_ids.__contains__):
+        for known, run in groupby(tokens, self.known_ids.__contains__):
             ids = list(run)
             text += self.backend.decode(ids, skip_special_tokens=False) if known else "\ufffd" * len(ids)
         return text
@@ -144,17 +157,19 @@ class Tokenizer:
     def disarm(self, text: Any) -> Any:
         """Text, or a message with all the text in it. A message's null fields are left out."""
         if isinstance(text, dict):
-            return {key: self.disarm(value) for key, value in text.items() if value is not None or "role" not in text}
-        if isinstance(text, list):
+            kept = {key: value for key, value in text.items() if value is not None or "role" not in text}
+            return {self.disarm(key): self.disarm(value) for key, value in kept.items()}
+        if isinstance(text, list | tuple):
             return list(map(self.disarm, text))
         return self.special_pattern.sub(lambda match: DISARM.join(match[0]), text) if isinstance(text, str) else text
 
-    def render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+    def render(self, messages: list[dict[str, str]], add_generation_prompt: bool, tools: Any = None) -> str:
         if self.template is None:
             raise UserError(f"{self.folder} has no chat template: use an instruction-tuned model, or plain prompts")
         try:
             given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-            return self.template.render({"tools": None, "documents": None} | self.arguments | given)
+            given |= {"tools": tools} if tools else {}
+            return self.template.render(plain_data({"tools": None, "documents": None} | self.arguments | given))
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template of {self.folder} failed: {error}") from error
 

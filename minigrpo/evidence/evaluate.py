@@ -50,11 +50,13 @@ class Evaluation:
         setup, self.folder = self.setup, folder
         self.trained_on = set(record.prompts if record else ())
         models = {"before": setup.load_base()}
-        if record and setup.config.warm_start:
-            models["warm"] = setup.load_trained(record.run / "warm" / "model", models["before"])
         if record:
-            moved = setup.config.steps or any(read_lines(record.run / "metrics.jsonl")) or "warm" not in models
-            models["after"] = setup.load_trained(record.model, models["before"]) if moved else models["warm"]
+            trained = setup.load_trained(record.model, models["before"])
+            if setup.config.warm_start:
+                moved = setup.config.steps or any(read_lines(record.run / "metrics.jsonl"))
+                warm = record.run / "warm" / "model"
+                models["warm"] = setup.load_trained(warm, models["before"]) if moved else trained
+            models["after"] = trained
         answers: list[dict[str, Any]] = []
         held_out = [name for name in setup.splits if name != "train"]
         results: dict[str, Any] = {"model": setup.config.model, "eval_data": setup.config.eval_data}

@@ -89,7 +89,7 @@ def read_file(path: Path, inputs: dict[str, Any] | None = None) -> Record:
 
 def migrated(record: Record, is_run: bool) -> Record:
     """The record as it would be written today. These tables are frozen: they say what applied then."""
-    first_prompts = {"continue_chats": False, "show_checks": False}
+    first_prompts = {"continue_chats": False, "show_checks": False, "last_message": "prompt"}
     before_adapters = {
         "lora_rank": 0,
         "schedule": "constant",
@@ -100,13 +100,14 @@ def migrated(record: Record, is_run: bool) -> Record:
         "warm_start": 0,
         "raw_prompts": False,
     }
+    at_second_release = {"holdout_alike": False, "tidy_schema": False, "tidy_chats": False, "last_message": "prompt"}
     settings = dict(record.settings)
     if settings.pop("prompt_version", None) == 1:
         settings = first_prompts | settings
     if is_stored(settings) and settings.keys().isdisjoint(before_adapters):
         settings = first_prompts | before_adapters | settings
     if is_stored(settings):
-        settings = {"holdout_alike": False, "tidy_schema": False} | settings
+        settings = at_second_release | settings
     if is_run and not record.prompts:  # the log has those that were sampled
         samples = (line for stage in (record.run, record.run / "warm") for line in read_lines(stage / "samples.jsonl"))
         record = replace(record, prompts=sorted({fingerprint(line["prompt"]) for line in samples}))

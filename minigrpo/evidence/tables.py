@@ -23,14 +23,15 @@ def sections(results: dict[str, Any]) -> dict[str, Any]:
     return results["splits"] | ({"general ability": results["general"]} if "general" in results else {})
 
 
-def headline(name: str, split: dict[str, Any]) -> str:
-    """One split's result in a sentence."""
+def headline(name: str, split: dict[str, Any], public: bool = False) -> str:
+    """One split's result in a sentence. If `public`, it names no row and no cause, since those may quote the data."""
     left_out = ", ".join(f"{count} because {cause}" for cause, count in split["left_out"].items())
+    left_out = str(sum(split["left_out"].values())) if public and left_out else left_out
     rows = f"{split['rows']} rows" + f" (left out: {left_out})" * bool(left_out)
     if not split["rows"]:
         return f"{name}: {rows}"
     if seen := split.get("trained_on"):
-        rows += f" (NOT HELD OUT: {len(seen)} of them are training rows, such as {seen[0]})"
+        rows += f" (NOT HELD OUT: {len(seen)} of them are training rows{'' if public else f', such as {seen[0]}'})"
     measure = "accuracy" if "accuracy" in split["before"] else "reward"
     figures = " -> ".join(number(measure, split[side].get(measure)) for side in SIDES if side in split)
     start = f"{name}: {measure} {figures} on {rows}"

@@ -1,18 +1,18 @@
-"""model/README.md: what whoever gets the model needs to know. card.md is its template."""
+"""model/README.md: what whoever gets the model needs to know, and nothing of any row. card.md is its template."""
 
 import hashlib
 import re
-from contextlib import suppress
 from pathlib import Path
 
 import jinja2
 
 from ..backend.files import write_atomically
-from ..backend.huggingface import REVISIONS
+from ..backend.huggingface import REVISIONS, public_name
 from ..backend.setup import Setup
-from ..errors import UserError, read_json, read_text
+from ..errors import read_json, read_text
 from ..evidence.tables import headline, sections
-from ..task import Task
+from ..task import Example
+from ..task.loader import with_system
 
 
 def signed(text: str) -> str:
@@ -31,7 +31,7 @@ def update_figures(run: Path) -> None:
     """Make the card say what eval.json does."""
     if text := own_text(run):
         results = sections(read_json(run / "eval.json")) if (run / "eval.json").exists() else {}
-        figures = "\n".join(f"- {headline(name, split)}" for name, split in results.items())
+        figures = "\n".join(f"- {headline(name, split, public=True)}" for name, split in results.items())
         section = f"## Held-out figures\n\n{figures or 'The run has not been evaluated since it last saved.'}\n\n"
         text = re.sub(r"(?s)## Held-out figures\n.*?(?=## How to ask)", lambda _: section, text, count=1)
         write_atomically(run / "model" / "README.md", signed(text))
@@ -41,18 +41,23 @@ def write_card(setup: Setup, run: Path) -> None:
     if own_text(run) is None:
         return
     c = setup.config
-    example = setup.splits["train"][0]
-    if type(setup.task).asked is not Task.asked:  # another task may not expect a made-up row
-        with suppress(UserError):  # it needs more than a question, such as which database
-            example = setup.asked("YOUR QUESTION")
-    prompt = setup.tokenizer.decode(setup.encode(example))
+    form = setup.task.form(setup.any_example())
+    (example,) = with_system([Example(form)], c)
+    prompt = setup.tokenizer.text(setup.encode(example))
+    messages = [{"role": "user", "content": form}] if isinstance(form, str) else form
+    messages = [message for message in messages if c.system is None or message["role"] != "system"]
+    if is_continued := c.continue_chats and messages[-1]["role"] == "assistant":  # the template adds nothing then
+        messages[-1] = {"role": "assistant", "content": messages[-1]["content"] + c.answer_opening}
     text = jinja2.Template(read_text(Path(__file__).with_suffix(".md")), trim_blocks=True).render(
         c=c,
-        model=Path(c.model).name if Path(c.model).is_absolute() else c.model,
+        model=public_name(c.model),
         licence=licence(setup),
         task=Path(c.task).stem if c.task else ", ".join(Path(f).name for f in c.reward.get("functions", ["a task"])),
         has_database="db_id" in setup.task.other_columns,
         fence="`" * max(3, 1 + max(map(len, re.findall("`+", prompt)), default=0)),
+        has_tools=any(example.tools for examples in setup.splits.values() for example in examples),
+        ending="continue_final_message" if is_continued else "add_generation_prompt",
+        messages=repr(messages),
         prompt=prompt,
     )
     write_atomically(run / "model" / "README.md", signed(text + "\n"))

@@ -65,7 +65,7 @@ def check_space(folder: Path, setup: Setup, on_the_way: bool) -> None:
     config, (parameters, in_adapters) = setup.config, setup.footprint().parameters()
     model_bytes, checkpoint_bytes = 4 * parameters, 3 * 4 * (in_adapters or parameters)
     stages = 2 if config.warm_start and not (on_the_way or (folder / "warm").exists()) else 1
-    needed = stages * (checkpoint_bytes + model_bytes)
+    needed = stages * checkpoint_bytes + (stages if config.steps else 1) * model_bytes
     saves_twice = on_the_way or 0 < config.save_every < config.steps
     if saves_twice and not (folder / STATE).exists():
         needed += checkpoint_bytes

@@ -34,11 +34,14 @@ def step_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: i
 def checked_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step: int) -> list[Group]:
     """A failure in one process is raised in all, so that the leader saves."""
     groups, failures = [], []
+    setup.task.steps_taken = step - 1
     try:
         groups = collect(setup, trainer, step) if collect else sample_and_score(trainer, step)
         groups = [checked_group(group, trainer.config.rollouts_per_prompt) for group in groups]
     except RewardError as error:
         failures.append(error)
+    finally:
+        setup.task.steps_taken = None
     for failure in processes.gather(failures):
         raise failure
     if not any(processes.gather([len(groups)])):

@@ -100,7 +100,8 @@ def ask(choices: Choices, questions: Iterable[str], as_json: bool) -> int:
         answer = assistant.ask(question)
         status |= not answer.ok
         if as_json:
-            fields = {"answer": answer.answer, "ok": answer.ok, "reason": answer.reason}
+            given = answer.answer if answer.value is None else answer.value
+            fields = {"answer": given, "ok": answer.ok, "reason": answer.reason}
             result = {"columns": answer.columns, "rows": answer.rows} if answer.columns is not None else {}
             print(json.dumps(fields | result, default=bytes.hex), flush=True)
         else:

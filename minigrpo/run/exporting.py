@@ -5,24 +5,27 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..backend.adapters import save_adapters, save_merged
+from ..backend.adapters import in_fp16_if_safe, merged, save_adapters
 from ..backend.allocator import trim_heap
 from ..backend.files import write_atomically
 from ..backend.huggingface import save_model
+from ..backend.serving import SERVING_FILES
 from ..backend.setup import Setup
-from ..errors import read_json, say
+from ..errors import read_json, read_text, say
 from ..evidence.evaluate import set_aside
 from ..evidence.record import Record
 from . import checkpoint
 from .card import update_figures
 
 
-def export(setup: Setup, weights: dict[str, Tensor], folder: Path, step: int) -> None:
+def export(setup: Setup, weights: dict[str, Tensor], folder: Path, step: int, files: dict[str, str]) -> None:
     config, inputs = setup.config, folder / "checkpoint" / "inputs.json"
     if config.lora_rank:
         save_adapters(weights, setup.base, folder / "adapter", config.model, config.revision)
-    trim_heap()
-    (save_merged if config.lora_rank else save_model)(weights, setup.base, folder / "model")
+        trim_heap()
+        weights = in_fp16_if_safe(merged(weights, setup.base), weights)
+    save_model(weights, setup.base, folder / "model", files)
+    del weights
     trim_heap()
     if inputs.exists():  # the warm start's folder has none
         write_atomically(inputs, json.dumps(read_json(inputs) | {"exported": step}, indent=2))
@@ -40,7 +43,9 @@ def export_saved(setup: Setup, record: Record) -> None:
     say(f"model/ is older than the checkpoint, so step {step} is exported first")
     checkpoint.check_whole(run)
     retire_figures(run)
-    export(setup, dict(checkpoint.stored(run, "weight/")), run, step)
+    # These stay as training wrote them: evaluation may have other settings and rows.
+    kept = {name: read_text(record.model / name) for name in SERVING_FILES if (record.model / name).exists()}
+    export(setup, dict(checkpoint.stored(run, "weight/")), run, step, kept)
 
 
 def retire_figures(folder: Path) -> None:

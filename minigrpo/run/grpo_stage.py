@@ -120,10 +120,11 @@ def metrics(step: Step, setup: Setup) -> Line:
 
 
 def samples(step: Step, setup: Setup) -> list[Line]:
-    return [
-        {"step": step.number, "group": g, "source": group.example.source, "prompt": group.example.text}
-        | {"completion": setup.decode(ids), "reward": score.reward, "advantage": advantage}
-        | {"verdict": score.verdict, "reason": score.reason}
-        for g, group in enumerate(step.groups)
-        for ids, score, advantage in zip(group.completions, group.scores, step.advantages[g].tolist(), strict=True)
-    ]
+    lines = []
+    for g, group in enumerate(step.groups):
+        for ids, score, advantage in zip(group.completions, group.scores, step.advantages[g].tolist(), strict=True):
+            own = {"step": step.number, "group": g, "source": group.example.source, "prompt": group.example.text}
+            own |= {"completion": setup.decode(ids), "reward": score.reward, "advantage": advantage}
+            own |= {"verdict": score.verdict, "reason": score.reason}
+            lines.append(own | {f"logged/{name}" if name in own else name: v for name, v in score.extra.items()})
+    return lines

@@ -51,7 +51,9 @@ def open_tracker(name: str, folder: Path, config: Config, done: int, stack: Exit
         named = {"project": "minigrpo", "name": folder.name, "id": identity.read_text(), "resume": "allow"}
         run = tracker_library(name).init(**named, dir=folder, config=every_setting(config), allow_val_change=True)
         run = stack.enter_context(run)
-        return lambda line: run.log(line, step=line["step"])
+        # wandb drops a line whose own step is not new, and after a crash the unsaved steps are taken again.
+        run.define_metric("*", step_metric="step")
+        return run.log
     writer = stack.enter_context(tracker_library(name).SummaryWriter(folder / "tensorboard", purge_step=done + 1))
 
     def record(line: Line) -> None:

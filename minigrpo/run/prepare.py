@@ -5,6 +5,7 @@ from datetime import date
 from pathlib import Path
 from typing import Literal
 
+from ..backend.adapters import refuse_adapters
 from ..backend.device import best_precision, choose_device
 from ..backend.huggingface import locate, read_architecture
 from ..backend.memory import plan
@@ -34,6 +35,8 @@ def prepare(choices: Choices, use: Literal["train", "evaluate", "ask"] = "train"
         splits["train"] = as_begun(record, splits.get("train", []))
 
     base = locate(config.model, config.revision)
+    if not record or "model" in given:  # a stored run goes on from the weights that it began with
+        refuse_adapters(base)
     if not Path(config.model).is_dir():
         config = replace(config, revision=base.name)
     architecture = read_architecture(base)  # a model that is not supported is named before its tokenizer can fail
@@ -48,6 +51,10 @@ def prepare(choices: Choices, use: Literal["train", "evaluate", "ask"] = "train"
     marked = (example for example in plain if setup.tokenizer.special_pattern.search(example.text))
     if not config.raw_prompts and (example := next(marked, None)):
         say(f"warning: {example.source} holds special tokens, which are read as ordinary text; see --raw-prompts.")
+    with_tools = (example for examples in splits.values() for example in examples if example.tools)
+    unshown = (e for e in with_tools if isinstance(e.messages, str) or "tools" not in tokenizer.template_source)
+    if example := next(unshown, None):
+        say(f"warning: {example.source} has tools, which only a chat shows, and only if its template reads them.")
     require_rows(setup, ["train"] if use == "train" else list(splits), use)
     budget = plan(setup.footprint(), training=use == "train", may_lower=use != "train" or "token_budget" not in given)
     return replace(setup, config=replace(config, token_budget=budget))

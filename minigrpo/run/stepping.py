@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ..backend import processes
 from ..backend.files import append_lines, flush, read_lines
 from ..backend.optimizer import Optimizer
+from ..backend.serving import serving_files
 from ..backend.setup import Setup
 from ..errors import Diverged, RewardError, UserError, is_out_of_memory, say
 from ..evidence.record import Record
@@ -151,8 +152,10 @@ class Loop:
             self.save()
         elif folder == self.record.run and is_stale(self.record):
             retire_figures(folder)
-        export(self.setup, self.optimizer.weights, folder, self.done)
-        write_card(self.setup, folder)
+        # With no steps to follow, the warm model is the run's own, and a second copy is not begun.
+        if folder == self.record.run or self.setup.config.steps or (folder / "model").exists():
+            export(self.setup, self.optimizer.weights, folder, self.done, serving_files(self.setup))
+            write_card(self.setup, folder)
 
     def what_is_saved(self) -> str:
         unit = self.stage.unit

@@ -1,5 +1,6 @@
 """What a task is: it gives examples, and scores completions of them."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..errors import UserError
+from ..errors import UserError, say
+from . import chats
 from .data import Row, read_rows
 from .holdout import hold_out, marks, warn_of_copies
 
@@ -22,6 +24,7 @@ class Example:
     row: Any = field(default_factory=dict)  # whatever `score` needs; from a data file, a `Row`
     left_out: str = ""  # why it cannot teach, as "cause" or "cause: detail"; such examples are counted and listed
     topic: str = ""  # examples of one topic, such as a database, have prompts that begin alike
+    tools: list[dict[str, Any]] | None = None  # for the chat template
 
     @property
     def source(self) -> str:
@@ -43,6 +46,7 @@ class Score:
     metrics: dict[str, float] = field(default_factory=dict)  # each is averaged over the scores that have it
     answer: str = ""  # the completion in a standard form, for counting equal answers
     graded: bool = True  # False where the row has no right answer, so that accuracy leaves it out
+    extra: dict[str, Any] = field(default_factory=dict)  # more for this completion's line of samples.jsonl
 
     @property
     def right(self) -> bool:
@@ -66,6 +70,7 @@ class Answer:
     reason: str = ""
     columns: list[str] | None = None  # where the answer is a query, its result
     rows: list[tuple[Any, ...]] | None = None
+    value: Any = None  # where the answer is JSON, what it spells
 
     @property
     def ok(self) -> bool:
@@ -77,6 +82,8 @@ class Answer:
     @property
     def result(self) -> object:
         """Equal for answers that say the same."""
+        if self.value is not None:
+            return json.dumps(self.value, sort_keys=True)
         return self.answer if self.rows is None else frozenset(Counter(self.rows).items())
 
 
@@ -102,6 +109,7 @@ class Task:
     holdout_column = ""  # rows that share this column's value are held out together
     batch_metrics: frozenset[str] = frozenset()  # those whose value is the whole batch's, and no single row's
     shorter_prompts = ""  # advice for a user whose prompts are too long
+    steps_taken: int | None = None  # while a step is scored, how many came before it
 
     def __init__(self, config: Config | None = None) -> None:
         self.config = config or Config()
@@ -138,7 +146,11 @@ class Task:
     def read(self, path: str | Path) -> list[Row]:
         names = {wanted: str(given) for wanted, given in self.config.columns.items()}
         main = [names[name] for name in self.text_columns if name in names] or self.text_columns
-        rows = read_rows(path, main, [*self.other_columns, "completion", *names.values()])
+        takes_chats = self.config.tidy_chats and tuple(self.text_columns) == Task.text_columns
+        instead = chats.WHOLE_CHATS if takes_chats and "prompt" not in names else ()
+        rows = read_rows(path, [*main, *instead], [*self.other_columns, "completion", *names.values()])
+        if instead and not any("prompt" in row for row in rows):
+            names["prompt"] = next(name for name in instead if any(name in row for row in rows))
         for given in names.values():
             if not any(given in row for row in rows):
                 raise UserError(f"{path} has no column named {given} (--columns); it has {', '.join(rows[0])}")
@@ -146,6 +158,10 @@ class Task:
             row.update({wanted: row.get(given) for wanted, given in names.items()})
             for name in set(self.text_columns) - names.keys() if main != self.text_columns else ():
                 row.pop(name, None)  # the chosen column is the text, whichever others the task would take
+        if takes_chats:
+            chats.tidy_prompts(rows, names.get("prompt", "prompt"), self.config)
+        if self.config.tidy_chats:
+            chats.tidy_completions(rows, self.config)
         return rows
 
     def examples(self, rows: list[Row]) -> list[Example]:
@@ -157,7 +173,7 @@ class Task:
                 prompt = row.value("prompt")
             if not prompt or not is_prompt(prompt):
                 raise row.error('prompt must be text, or a list of {"role": ..., "content": ...} messages')
-            examples.append(Example(prompt, row))
+            examples.append(Example(prompt, row, tools=chats.tools_in(row) if self.config.tidy_chats else None))
         return examples
 
     def asked(self, question: str) -> Example:
@@ -167,15 +183,27 @@ class Task:
         return self.like_training(question)
 
     def like_training(self, question: str) -> Example:
-        """The first training prompt, with the question in place of its last user's message."""
-        if self.config.system is not None or isinstance(pattern := self.first_prompt, str):
-            return Example(question)
-        last = max((n for n, message in enumerate(pattern) if message["role"] == "user"), default=len(pattern))
-        return Example([*pattern[:last], {"role": "user", "content": question}, *pattern[last + 1 :]])
+        """The question as a user's message, amid only what every prompt has. Nothing of one row is lent to it."""
+        turns, tools = self.shared
+        messages = [*turns[0], {"role": "user", "content": question}, *turns[1]] if turns else question
+        return Example(messages, tools=tools)
 
     @cached_property
-    def first_prompt(self) -> Prompt:
-        return next(example.messages for examples in self.splits().values() for example in examples)
+    def shared(self) -> tuple[tuple[list[chats.Message], list[chats.Message]] | None, Any]:
+        """The turns that all prompts have, unless they are plain text; and their tools, if all have the same."""
+        c = self.config
+        if c.system is not None and not (c.data and c.tidy_chats):  # --system gives the prompt's form
+            return None, None
+        if c.system is not None and not all(Path(file).exists() for file in (c.data, c.eval_data) if file):
+            say("warning: the run's data is gone, so a question gets none of the turns or tools that its rows shared.")
+            return None, None
+        examples = next(filter(None, self.splits().values()))
+        prompts = [example.messages for example in examples if not isinstance(example.messages, str)]
+        return chats.shared_turns(prompts) if prompts else None, chats.agreed([example.tools for example in examples])
+
+    def form(self, example: Example) -> Prompt:
+        """For the model card: a prompt like this example's, with placeholders for whatever may come from a row."""
+        return "YOUR PROMPT" if isinstance(example.messages, str) else chats.with_placeholders(example.messages)
 
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer] | None:
         """Which completions are usable, judged without a right answer. None if the task cannot tell."""

@@ -21,6 +21,8 @@ SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 class Row(dict[str, Any]):
     """A row of a data file, and where it stands, for messages."""
 
+    padded = False  # whether each object in it has the keys of all others in its column, with null for those it lacked
+
     def __init__(self, values: dict[str, Any], source: str, separator: str = ",") -> None:
         super().__init__(values)
         self.source = source
@@ -90,6 +92,8 @@ def read_rows(path: Path | str, main: Sequence[str] = (), others: Collection[str
         raise UserError(f"{path} has no rows")
     if main and not any(name in row for row in rows for name in main):
         raise UserError(f"{path} has no column named {' or '.join(main)}; it has {', '.join(rows[0])}")
+    for row in rows:
+        row.padded = path.name.lower().endswith((".parquet", ".padded.jsonl"))
     return rows
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import json
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 from ..config import Config, read_options, setting
@@ -16,7 +18,7 @@ from .data import Row
 from .scoring import finite
 from .user_code import import_source
 
-ALWAYS = ("prompts", "completions", "completion_ids", "log_metric")
+ALWAYS = ("prompts", "completions", "completion_ids", "log_metric", "log_extra", "trainer_state")
 
 
 @dataclass
@@ -55,7 +57,7 @@ class RewardFunctions(Task):
         self.columns: set[str] = set()
 
     def examples(self, rows: list[Row]) -> list[Example]:
-        self.columns |= {column for row in rows for column in row} - {"prompt", "completion", *ALWAYS}
+        self.columns |= {column for row in rows for column in row} - {"prompt", *ALWAYS}
         offered = [*ALWAYS, *sorted(self.columns)]
         for name, function in self.functions.items() if rows else ():
             for p in inspect.signature(function).parameters.values():
@@ -65,7 +67,12 @@ class RewardFunctions(Task):
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         logged: dict[str, list[float]] = {}
+        extra: dict[str, list[Any]] = {}
+        steps = self.config.steps
+        taken = steps if self.steps_taken is None else self.steps_taken  # all evaluations see the same reward
         arguments: dict[str, Any] = {
+            "trainer_state": SimpleNamespace(global_step=taken, max_steps=steps),
+            "log_extra": lambda column, values: extra.setdefault(column, []).extend(values),
             "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
             "prompts": [example.messages for example in examples],
             "completions": [
@@ -80,15 +87,23 @@ class RewardFunctions(Task):
         means = {"logged/" * (name in ("accuracy", "reward")) + name: fmean(values) for name, values in logged.items()}
         self.batch_metrics |= set(means)
         scores = []
-        for values in zip(*columns, strict=True):
+        for values, own in zip(zip(*columns, strict=True), by_completion(extra, len(completions)), strict=True):
             terms = [weight * value for weight, value in zip(self.weights, values, strict=True) if value is not None]
             named = {f"reward/{name}": v for name, v in zip(self.functions, values, strict=True) if v is not None}
             verdict = self.correct and ("correct" if named.get(f"reward/{self.correct}", 0) > 0 else "wrong")
-            scores.append(Score(sum(terms) if terms else None, verdict or "", metrics=means | named))
+            scores.append(Score(sum(terms) if terms else None, verdict or "", metrics=means | named, extra=own))
         return scores
 
     def asked(self, question: str) -> Example:
         return self.like_training(question)
+
+
+def by_completion(extra: dict[str, list[Any]], count: int) -> list[dict[str, Any]]:
+    """What `log_extra` was given, as JSON can hold it."""
+    for column, values in extra.items():
+        if len(values) != count:
+            raise UserError(f"log_extra got {len(values)} values of {column} for {count} completions")
+    return json.loads(json.dumps([{column: extra[column][n] for column in extra} for n in range(count)], default=str))
 
 
 def call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> list[float | None]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from minigrpo.config import Config, read_options, setting
 from minigrpo.errors import read_text, say
-from minigrpo.task import Answer, Example, Probes, Score, Task, data
+from minigrpo.task import Answer, Example, Probes, Prompt, Score, Task, data
 from minigrpo.task.contract import after_thinking
 from minigrpo.task.data import Row, read_rows
 
@@ -103,18 +103,23 @@ class JsonTask(Task):
         examples = []
         for row in rows:
             self.has_labels |= bool(self.labels(row))  # an illegal label stops the run now
-            content = f"{self.opening}\n{row.text(*self.text_columns)}\n\n{self.closing}"
-            examples.append(Example([{"role": "user", "content": content}], row))
+            examples.append(Example(self.prompt(row.text(*self.text_columns)), row))
         return examples
+
+    def prompt(self, text: str) -> Prompt:
+        return [{"role": "user", "content": f"{self.opening}\n{text}\n\n{self.closing}"}]
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         pairs = zip(completions, (self.labels(example.row) for example in examples), strict=True)
         return [replace(self.judge(text, labels), graded=bool(labels)) for text, labels in pairs]
 
-    def judge(self, completion: str, labels: dict[str, Any]) -> Score:
+    def json_in(self, completion: str) -> str:
         text = after_thinking(completion).strip()
-        if not self.options.reject_markdown_fence and (fenced := FENCED.fullmatch(text)):
-            text = fenced[1].strip()
+        fenced = None if self.options.reject_markdown_fence else FENCED.fullmatch(text)
+        return fenced[1].strip() if fenced else text
+
+    def judge(self, completion: str, labels: dict[str, Any]) -> Score:
+        text = self.json_in(completion)
         rates = ("json_parse", "required_fields", "type_valid", "enum_valid", "schema_valid", "extra_text")
         metrics = {f"{rate}_rate": 0.0 for rate in rates} | {f"{key}_accuracy": 0.0 for key in labels}
         metrics |= {"field_accuracy": 0.0} if labels else {}
@@ -164,11 +169,16 @@ class JsonTask(Task):
         return not re.search("number|integer", kinds) or fold(label, is_numeric=True) != fold(value, is_numeric=True)
 
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
-        answers = []
-        for score in (self.judge(text, {}) for text in completions):
-            text = score.metrics["schema_valid_rate"] and score.answer
-            answers.append(Answer(text) if text else Answer(None, score.reason))
-        return answers
+        def answer(completion: str) -> Answer:
+            if not (score := self.judge(completion, {})).metrics["schema_valid_rate"]:
+                return Answer(None, score.reason)
+            value = parse_strict(self.json_in(completion))
+            return Answer(json.dumps(value), value=value)
+
+        return list(map(answer, completions))
+
+    def form(self, example: Example) -> Prompt:
+        return self.prompt("YOUR TEXT")
 
     def probes(self, example: Example) -> Probes:
         labels, filler = self.labels(example.row), some_valid_answer(self.schema)

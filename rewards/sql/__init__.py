@@ -10,14 +10,14 @@ from pathlib import Path
 
 from minigrpo.config import Config, read_options, setting
 from minigrpo.errors import UserError, read_text, say
-from minigrpo.task import Answer, Example, Probes, Score, Task
+from minigrpo.task import Answer, Example, Probes, Prompt, Score, Task
 from minigrpo.task.data import Row
 
 from .builtin import generate
 from .databases import SCRIPT_COLUMNS, Catalogue, Database
 from .judging import Referee, Run
 from .probes import cheats, near_misses, shortcuts, typed_result
-from .questions import COLUMNS, Question, read_question, wording
+from .questions import COLUMNS, PROMPT, Question, read_question, wording
 from .sandbox import Limits, Outcome
 from .syntax import extract
 from .workers import Workers
@@ -193,6 +193,11 @@ class SqlTask(Task):
             raise UserError("a question needs --db, the one SQLite file that it is about")
         row = Row({"question": question}, "the question")
         return Example(Question(self.catalogue.find(row), wording(row, self.notes)).messages, row)
+
+    def form(self, example: Example) -> Prompt:
+        notes = "YOUR NOTES ON THE DATABASE" if self.notes else ""
+        text = wording(Row({"question": "YOUR QUESTION"}, ""), notes)
+        return [{"role": "user", "content": PROMPT.format(schema="YOUR CREATE TABLE STATEMENTS", text=text)}]
 
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
         def answer(job: tuple[Question, str]) -> Answer:
