@@ -41,7 +41,7 @@ def write_card(setup: Setup, run: Path) -> None:
     if own_text(run) is None:
         return
     c = setup.config
-    form = setup.task.form(setup.any_example())
+    form = setup.task.card_prompt(setup.any_example())
     (example,) = with_system([Example(form)], c)
     prompt = setup.tokenizer.text(setup.encode(example))
     messages = [{"role": "user", "content": form}] if isinstance(form, str) else form

@@ -184,12 +184,12 @@ class Task:
 
     def like_training(self, question: str) -> Example:
         """The question as a user's message, amid only what every prompt has. Nothing of one row is lent to it."""
-        turns, tools = self.shared
+        turns, tools = self.in_all_prompts
         messages = [*turns[0], {"role": "user", "content": question}, *turns[1]] if turns else question
         return Example(messages, tools=tools)
 
     @cached_property
-    def shared(self) -> tuple[tuple[list[chats.Message], list[chats.Message]] | None, Any]:
+    def in_all_prompts(self) -> tuple[tuple[list[chats.Message], list[chats.Message]] | None, Any]:
         """The turns that all prompts have, unless they are plain text; and their tools, if all have the same."""
         c = self.config
         if c.system is not None and not (c.data and c.tidy_chats):  # --system gives the prompt's form
@@ -201,7 +201,7 @@ class Task:
         prompts = [example.messages for example in examples if not isinstance(example.messages, str)]
         return chats.shared_turns(prompts) if prompts else None, chats.agreed([example.tools for example in examples])
 
-    def form(self, example: Example) -> Prompt:
+    def card_prompt(self, example: Example) -> Prompt:
         """For the model card: a prompt like this example's, with placeholders for whatever may come from a row."""
         return "YOUR PROMPT" if isinstance(example.messages, str) else chats.with_placeholders(example.messages)
 

@@ -177,7 +177,7 @@ class JsonTask(Task):
 
         return list(map(answer, completions))
 
-    def form(self, example: Example) -> Prompt:
+    def card_prompt(self, example: Example) -> Prompt:
         return self.prompt("YOUR TEXT")
 
     def probes(self, example: Example) -> Probes:

@@ -194,7 +194,7 @@ class SqlTask(Task):
         row = Row({"question": question}, "the question")
         return Example(Question(self.catalogue.find(row), wording(row, self.notes)).messages, row)
 
-    def form(self, example: Example) -> Prompt:
+    def card_prompt(self, example: Example) -> Prompt:
         notes = "YOUR NOTES ON THE DATABASE" if self.notes else ""
         text = wording(Row({"question": "YOUR QUESTION"}, ""), notes)
         return [{"role": "user", "content": PROMPT.format(schema="YOUR CREATE TABLE STATEMENTS", text=text)}]
