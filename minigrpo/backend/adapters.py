@@ -40,10 +40,14 @@ def adapted(base: Model, rank: int, seed: int = 0) -> Model:
     return with_matrices(base, lambda layer: layer if layer is base.head else Adapter(layer, rank, generator))
 
 
+def adapted_layers(adapters: dict[str, Tensor]) -> list[str]:
+    return [name.removesuffix(".b") for name in adapters if name.endswith(".b")]
+
+
 def peft_weights(weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
     """The adapters as views, under PEFT's names. Matrices that we fuse, such as q, k and v, share A and split B."""
     result: dict[str, Tensor] = {}
-    for layer in (name.removesuffix(".b") for name in weights if name.endswith(".b")):
+    for layer in adapted_layers(weights):
         for stored, b in stored_weights({f"{layer}.weight": weights[f"{layer}.b"]}, source).items():
             stem = f"base_model.model.{stored.removesuffix('.weight')}"
             result |= {f"{stem}.lora_A.weight": weights[f"{layer}.a"], f"{stem}.lora_B.weight": b}
@@ -86,14 +90,14 @@ def refuse_adapters(folder: Path) -> None:
 def merged(adapters: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
     """The weights of an ordinary model, with W + B A for each W."""
     weights = {name: weight.detach() for name, weight in load_model(source).named_parameters()}
-    for layer in (name.removesuffix(".b") for name in adapters if name.endswith(".b")):
+    for layer in adapted_layers(adapters):
         weights[f"{layer}.weight"].addmm_(adapters[f"{layer}.b"].cpu(), adapters[f"{layer}.a"].cpu())
     return weights
 
 
 def in_fp16_if_safe(weights: dict[str, Tensor], adapters: dict[str, Tensor]) -> dict[str, Tensor]:
     """Merged weights in half the space, unless the error of rounding them is large beside B A."""
-    layers = [name.removesuffix(".b") for name in adapters if name.endswith(".b")]
+    layers = adapted_layers(adapters)
     change = math.hypot(*((adapters[f"{layer}.b"] @ adapters[f"{layer}.a"]).norm().item() for layer in layers))
     error = math.hypot(*((weight.half() - weight).norm().item() for weight in weights.values()))
     if error <= MOST_ROUNDING_ERROR * change:
