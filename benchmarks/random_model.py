@@ -30,14 +30,18 @@ CONFIG = {
 }
 
 
-def write_random_model(folder: Path) -> Path:
-    words = ["<end>", *string.ascii_lowercase]
-    words += [f"w{n}" for n in range(len(words), VOCABULARY)]
+def write_tokenizer(folder: Path, words: list[str]) -> None:
+    """One token for each word, of which "<end>" stops a completion."""
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<end>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     backend.save(str(folder / "tokenizer.json"))
     named = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "pad_token": "<end>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
+
+
+def write_random_model(folder: Path) -> Path:
+    words = ["<end>", *string.ascii_lowercase]
+    write_tokenizer(folder, words + [f"w{n}" for n in range(len(words), VOCABULARY)])
     (folder / "config.json").write_text(json.dumps(CONFIG))
     weights = {name: weight.detach() for name, weight in Model(read_architecture(folder)).named_parameters()}
     torch.nn.init.normal_(weights["embedding.weight"], std=0.02)

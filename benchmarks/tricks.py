@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -87,8 +88,8 @@ def sampled_from_fp32(self: FastSampler, *arguments: Any) -> None:
 
 
 def learnt_from_fp32(self: Trainer, *arguments: Any) -> None:
-    reference = self.reference and with_matrices(self.reference, plain)
-    LEARN(replace(self, policy=with_matrices(self.policy, plain), reference=reference), *arguments)
+    reference = cache(lambda: with_matrices(self.reference, plain))
+    LEARN(replace(self, policy=with_matrices(self.policy, plain), load_reference=reference), *arguments)
 
 
 # A trick -> the method that has it, and a version without it.
@@ -143,7 +144,7 @@ def main() -> None:
     parser.add_argument("--tricks", nargs="+", choices=TRICKS, default=list(TRICKS))
     flags = parser.flags(None)
     trainer = build_trainer(prepare(Choices(given_config(flags), flags.get("config"))))
-    trainer.learning_rate = lambda step: 0.0  # every repeat of the step is then the same
+    trainer.schedule = lambda step: 0.0  # every repeat of the step is then the same
     next(trainer.steps())  # warms up
     step = next(timed_steps(trainer, first=1)).metrics["seconds"]
     rows = [[f"a step takes {step:.1f} s", "saves", "of a step"]]

@@ -133,6 +133,12 @@ def stack(rows: list[Tree], device: torch.device) -> Batch:
     return Batch(tokens, positions, ends, paths)
 
 
+def padded(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    """A value for each token of each completion -> [completions, tokens], padded with 0."""
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], dtype=torch.float32, device=device)
+
+
 class Predictions:
     """One pass of a model over a batch, read at its completions' tokens.
 

@@ -32,6 +32,16 @@ class Parser(argparse.ArgumentParser):
                 group = self.add_argument_group(f.metadata["heading"])
             group.add_argument(flag(key), **flag_options(f), help=flag_help(f) if key in shown else argparse.SUPPRESS)
 
+    def add_options(self, options: dict[str, Any]) -> None:
+        """A flag for each of a script's own options."""
+        group = self.add_argument_group("this script's options")
+        for name, default in options.items():
+            if flag(name) in self._option_string_actions:
+                raise UserError(f"the script's option {name!r} has the name of the flag {flag(name)}; rename it")
+            form: Any = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"metavar": "X"}
+            shown = f"(default: {default})".replace("%", "%%")
+            group.add_argument(flag(name), dest=f"options.{name}", help=shown, **form)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
@@ -79,7 +89,8 @@ def given_config(flags: dict[str, Any]) -> Config:
     for key in flags.keys() & SETTINGS:
         value = flags[key]
         settings[key] = mapping(key, value) if key in MAPPINGS else ",".join(value) if type(value) is list else value
-    return Config(**settings)
+    own = {key.removeprefix("options."): value for key, value in flags.items() if key.startswith("options.")}
+    return Config(**settings | {"options": settings.get("options", {}) | own})
 
 
 def command(function: Callable[..., int]) -> Callable[..., int]:
@@ -104,17 +115,18 @@ def command(function: Callable[..., int]) -> Callable[..., int]:
 
 
 @command
-def train_command(argv: Sequence[str] | None, **functions: Any) -> int:
-    """A script of your own may pass `train`'s `advantages`, `loss` or `collect`, and so has all the flags."""
+def train_command(argv: Sequence[str] | None, **script: Any) -> int:
+    """A script of your own may pass what `train` takes, from `advantages` to `options`, and so has all the flags."""
     parser = Parser("--task NAME [flags]", "Train a model with GRPO. A task's recipe may change any default.")
     parser.add_argument("--resume", metavar="RUN_DIR", type=Path, help="continue this run; --steps extends it")
+    parser.add_options(script.get("options") or {})
     flags = parser.flags(argv)
     if "resume" in flags and Path(flags.setdefault("out", flags["resume"])).resolve() != flags["resume"].resolve():
         raise UserError("--resume continues a run in its own folder, so it takes no other --out")
     config, command = given_config(flags), launcher() if argv is None else ()
     from .run.training import train
 
-    train(config, resume="resume" in flags, file=flags.get("config"), command=command, **functions)
+    train(config, resume="resume" in flags, file=flags.get("config"), command=command, **script)
     return 0
 
 

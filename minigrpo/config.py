@@ -64,18 +64,21 @@ class Config:
     answer_opening: str = setting("", "text that begins every answer, and is not sampled (default: the task's)")
     stop_text: str = setting("", "a completion ends once it has written this (default: the task's)")
     resample: int = setting(0, "more rounds of prompts a step, at most, to replace flat groups", least=0)
+    max_sampled_tokens: int = setting(0, "end the run before --steps, once it has drawn so many; 0 is never", least=0)
     seed: int = setting(0, "decides the order of the data, the held-out share and every random draw", least=0)
 
     algorithm: str = setting("grpo", "grpo, dr_grpo, dapo, gspo or cispo", form="NAME", heading="learning")
     beta: float = setting(0.04, "the weight of the KL penalty; 0 loads no reference model", least=0)
     clip_low: float = setting(0.2, "the ratio is clipped at 1 - this (default: the algorithm's; grpo 0.2)", least=0)
     clip_high: float = setting(0.2, "and at 1 + this, or for cispo at this (default: the algorithm's)", least=0)
-    updates_per_batch: int = setting(1, "optimiser steps on each batch; clipping acts from the second", least=1)
+    minibatches: int = setting(1, "updates a batch, each on its own groups; clipping acts from the second", least=1)
+    updates_per_batch: int = setting(1, "how many times to go through a batch, or its minibatches", least=1)
     warmup_steps: int = setting(5, "steps over which the learning rate rises", least=0)
     schedule: str = setting("constant", "of the rate after that: linear falls to 0", choices=("constant", "linear"))
     weight_decay: float = setting(0.0, "AdamW's decay, which pulls toward 0 and not toward the reference", least=0)
     max_grad_norm: float = setting(1.0, "a longer gradient is scaled down to this", above=0)
     skip_flat_groups: bool = setting(False, "leave out groups whose rewards are all equal, and so their KL term too")
+    options: dict[str, Any] = setting({}, "those of a script of your own, which also has a flag for each")
 
     warm_start: int = setting(0, "supervised steps on the rows' right answers", least=0, heading="a warm start")
     warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
@@ -83,6 +86,7 @@ class Config:
 
     eval_examples: int = setting(256, "held-out rows of each split; 0 is no evaluation", least=0, heading="evidence")
     eval_every: int = setting(0, "steps between evaluations on the test split; 0 is only at the end", least=0)
+    label: str | None = setting(None, "names the run in comparisons", form="NAME")
     samples: int = setting(0, "also draw this many answers a row in evaluation, for pass@K", least=0)
     retry: bool = setting(False, "in evaluation, also measure answering as --ask does, with retries")
     general: str | None = setting(None, "general-ability items, or 'none' (default: the built-in set)", form="FILE")
@@ -125,6 +129,7 @@ PEERS = {
     "beta": ["kl_coef", "kl_loss_coef"],
     "clip_low": ["epsilon", "clip_ratio", "clip_range"],
     "clip_high": ["epsilon_high"],
+    "minibatches": ["num_minibatches", "ppo_mini_batch_size", "steps_per_generation"],
     "updates_per_batch": ["num_iterations", "ppo_epochs"],
     "algorithm": ["loss_type"],
     "lora_rank": ["lora_r", "use_peft"],
@@ -132,6 +137,7 @@ PEERS = {
     "data": ["dataset", "dataset_name"],
     "out": ["output_dir"],
     "precision": ["dtype", "bf16"],
+    "label": ["run_name"],
     "save_every": ["save_steps"],
     "eval_every": ["eval_steps"],
     "trackers": ["report_to"],

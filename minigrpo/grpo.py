@@ -41,12 +41,17 @@ def normalised_advantages(rewards: Tensor) -> Tensor:
 class Tokens:
     """What a policy loss may use. Log-probabilities are [completions, tokens], and 0 where `mask` is false."""
 
-    policy: Tensor  # under the model being trained: the only one of the three with a gradient
+    policy: Tensor  # under the model being trained: the only ones with a gradient
     old: Tensor  # under the model that drew the completions
-    reference: Tensor  # under the model that GRPO began with
     mask: Tensor  # true for the tokens that are trained on: not padding, and not what a tool wrote
-    advantages: Tensor  # [completions, 1]
+    advantages: Tensor  # [completions, 1]; or [completions, tokens], where groups give one for each token
+    compute_reference: Callable[[], Tensor]
     compute_entropy: Callable[[], Tensor]
+
+    @cached_property
+    def reference(self) -> Tensor:
+        """Log-probabilities under the model that GRPO began with. Computed only when asked for."""
+        return self.compute_reference() * self.mask
 
     @cached_property
     def entropy(self) -> Tensor:
@@ -82,8 +87,8 @@ def capped_weight_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor,
     return -ratio.clamp(max=high) * tokens.advantages * tokens.policy, ratio > high
 
 
-# Weights: lengths [completions] of the whole step -> the weight of each completion's tokens.
-# They are fixed before the step is cut into micro-batches, so the loss does not depend on the cut.
+# Weights: lengths [completions] of a whole update -> the weight of each completion's tokens.
+# They are fixed before the update is cut into micro-batches, so the loss does not depend on the cut.
 
 
 def mean_of_completions(lengths: Tensor, max_new_tokens: int) -> Tensor:
@@ -102,7 +107,8 @@ def constant_weight(lengths: Tensor, max_new_tokens: int) -> Tensor:
 
 
 Advantages = Callable[[Tensor], Tensor]
-PolicyLoss = Callable[[Tokens, float, float], tuple[Tensor, Tensor]]
+Measures = dict[str, Tensor]  # for the log: by name, a value for each token
+PolicyLoss = Callable[[Tokens, float, float], tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Measures]]
 
 
 @dataclass(frozen=True)
@@ -132,10 +138,11 @@ def k3(policy: Tensor, reference: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def grpo_loss(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, dict[str, Tensor]]:
-    """These completions' part of the loss; and, for the log, some measures of each token."""
-    policy_loss, was_clipped = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
-    kl = k3(tokens.policy, tokens.reference)
+def grpo_loss(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, Measures]:
+    """These completions' part of the loss, and what it measured."""
+    policy_loss, was_clipped, *own = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
+    kl = k3(tokens.policy, tokens.reference) if beta else torch.zeros_like(tokens.policy)
     loss = (weights[:, None] * (policy_loss + beta * kl) * tokens.mask).sum()
     # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
-    return loss, {"kl": kl, "entropy": -tokens.policy, "clip_fraction": was_clipped}
+    usual = {"kl": kl, "entropy": -tokens.policy, "clip_fraction": was_clipped}
+    return loss, usual | {f"loss/{name}": values for more in own for name, values in more.items()}

@@ -3,18 +3,19 @@
 examples/plain_grpo.py is the same algorithm on one page. Read on in grpo.py, sampler.py, model.py and batch.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from math import nan
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from .backend import processes
 from .backend.meters import Tally
 from .backend.optimizer import Optimizer
-from .batch import Batch, Ids, Predictions, log_probs, pack
+from .batch import Batch, Ids, Predictions, log_probs, pack, padded
 from .config import Config
 from .grpo import Algorithm, Tokens, grpo_loss
 from .model import Model
@@ -31,8 +32,14 @@ class Group:
     prompt: Ids
     completions: Completions
     scores: list[Score]
+    # Only a `collect` of your own, or `resample`, gives these. The first three are [rollouts][tokens].
     trained: list[list[bool]] | None = None  # false for tokens that the model did not write, such as a tool's reply
-    first_drawn: "Group | None" = None  # with `resample`, the flat group whose place this one took
+    advantages: list[list[float]] | None = None  # in place of those that the rewards give
+    old: Sequence[list[float] | None] | None = (
+        None  # log-probabilities under whoever drew them; None for today's policy
+    )
+    supplied: Collection[int] = ()  # the completions that the policy did not draw, which the log's measures leave out
+    first_drawn: "Group | None" = None  # the group whose place this one took, and which the log measures
 
     @property
     def rewards(self) -> list[float | None]:
@@ -43,17 +50,31 @@ class Group:
         """Whether all its rewards are equal, so that no completion did better than another."""
         return len(set(self.rewards) - {None}) < 2
 
+    def given_old(self, r: int) -> list[float]:
+        return (self.old and self.old[r]) or [nan] * len(self.completions[r])
+
+
+def token_advantages(groups: list[Group], advantages: Tensor) -> list[list[list[float]]]:
+    """[groups][rollouts][tokens]; or [groups][rollouts][1], unless some group brings its own."""
+    if not any(group.advantages for group in groups):
+        return advantages[:, :, None].tolist()
+    return [
+        group.advantages or [[value] * len(ids) for value, ids in zip(siblings, group.completions, strict=True)]
+        for group, siblings in zip(groups, advantages.tolist(), strict=True)
+    ]
+
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
     """As many completions as fit in memory at once, with all that the loss needs to know about them."""
 
     batch: Batch  # their tokens and their prompts', as the model reads them
-    all_completions: list[Ids]  # all that the step learns from; `batch` knows which are its own
+    all_completions: list[Ids]  # all that the update learns from; `batch` knows which are its own
     mask: Tensor  # [completions, tokens], for its own: true for the tokens that the loss counts
-    advantages: Tensor  # [completions, 1]
-    weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the step's completions * its length)
-    reference: Tensor | None  # [completions, tokens], log-probabilities; None when beta is 0
+    advantages: Tensor  # [completions, 1], or [completions, tokens]
+    weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the update's completions * its length)
+    given_old: Tensor  # [completions, tokens], from `Group.old`; NaN where today's policy drew the token
+    reference: Callable[[], Tensor]  # [completions, tokens], log-probabilities, computed at most once
 
 
 @dataclass(frozen=True)
@@ -66,11 +87,15 @@ class Step:
     metrics: dict[str, float]
 
 
-def sample_and_score(trainer: "Trainer", step: int) -> list[Group]:
-    """The usual way to collect a step's groups."""
-    examples = trainer.examples_for(step)
+def sample_and_score(
+    trainer: "Trainer", step: int, examples: list[Example] | None = None, turn: int = 0
+) -> list[Group]:
+    """The usual way to collect groups: for the step's own examples, unless others are given."""
+    examples = trainer.examples_for(step) if examples is None else examples
+    if not examples:
+        return []
     prompts = [trainer.encode(example) for example in examples]
-    completions = trainer.sampler(prompts, trainer.config.rollouts_per_prompt, trainer.seed_for(step))
+    completions = trainer.sampler(prompts, trainer.config.rollouts_per_prompt, trainer.seed_for(step, turn))
     scores = trainer.score(examples, completions)
     return [Group(examples[g], prompts[g], completions[g], scores[g]) for g in range(len(examples))]
 
@@ -85,10 +110,14 @@ class Trainer:
     ended: Callable[[Ids], bool]  # false for a completion that was cut off
     collect: Callable[["Trainer", int], list[Group]]  # `sample_and_score` or your own, checked by run/collecting.py
     policy: Model
-    reference: Model | None  # None when beta is 0
+    load_reference: Callable[[], Model]  # loads it once, and at beta 0 only if a loss asks for it
     sampler: GroupSampler  # holds the policy itself, so it cannot lag behind an update
     optimizer: Optimizer
-    learning_rate: Callable[[int], float]  # at each step
+    schedule: Callable[[int], float]  # the share of the learning rate that each step uses
+
+    @property
+    def reference(self) -> Model:
+        return self.load_reference()
 
     def steps(self, first: int = 1) -> Iterator[Step]:
         """The loop. Whoever iterates over it does the logging and saving."""
@@ -106,48 +135,63 @@ class Trainer:
             yield Step(step, groups, advantages, metrics)
 
     def learn(self, groups: list[Group], advantages: Tensor, step: int) -> dict[str, float]:
-        """Take `updates_per_batch` optimiser steps, each on the loss of all the completions."""
-        micro_batches = list(self.micro_batches(groups, advantages))
-        old: dict[MicroBatch, Tensor] = {}
-        tally = Tally()
-        for update in range(self.config.updates_per_batch):
-            for part in micro_batches:
-                predictions = Predictions(self.policy, part.batch, part.all_completions, self.config.temperature)
+        """Take an optimiser step on each minibatch of the groups, and go through them `updates_per_batch` times."""
+        config, tally = self.config, Tally()
+        cuts = np.array_split(range(len(groups)), min(config.minibatches, len(groups)))
+        minibatches = [list(self.micro_batches([groups[g] for g in cut], advantages[cut])) for cut in cuts]
+        # `old` is under the policy that sampled, which the first update changes. The first minibatch gets it for free.
+        with torch.no_grad():
+            later = [part for minibatch in minibatches[1:] for part in minibatch]
+            sampled = {part: self.predict(part).log_probs() for part in later}
+
+        for minibatch in minibatches * config.updates_per_batch:
+            for part in minibatch:
+                predictions = self.predict(part)
                 new = predictions.log_probs() * part.mask
-                if update == 0:  # the policy is still the one that sampled
-                    old[part] = new.detach()
-                reference = new.detach() if part.reference is None else part.reference  # with none, the KL is 0
-                tokens = Tokens(new, old[part], reference, part.mask, part.advantages, predictions.entropy)
-                loss, measures = grpo_loss(tokens, part.weights, self.config.beta, self.algorithm)
+                sampled.setdefault(part, new.detach())
+                old = torch.where(part.given_old.isnan(), sampled[part], part.given_old) * part.mask
+                tokens = Tokens(new, old, part.mask, part.advantages, part.reference, predictions.entropy)
+                loss, measures = grpo_loss(tokens, part.weights, config.beta, self.algorithm)
                 loss.backward()  # the micro-batches' gradients add up
                 tally.add(loss, measures, part.mask)
-            grad_norm = self.optimizer.step(self.learning_rate(step))  # applies the gradients, and clears them
+            grad_norm = self.optimizer.step(self.schedule(step))  # applies the gradients, and clears them
             tally.grad_norms.append(grad_norm)
         return tally.means()
 
+    def predict(self, part: MicroBatch) -> Predictions:
+        return Predictions(self.policy, part.batch, part.all_completions, self.config.temperature)
+
     def micro_batches(self, groups: list[Group], advantages: Tensor) -> Iterator[MicroBatch]:
-        """Cut a step's completions into parts of about `token_budget` tokens."""
+        """Cut one update's completions into parts of about `token_budget` tokens."""
         config, device = self.config, self.policy.device
         trained = [self.trained_tokens(group) for group in groups]  # [groups][rollouts][tokens]
         lengths = torch.tensor([int(sum(tokens)) for siblings in trained for tokens in siblings])
-        # The weights are fixed for the whole step, so that the loss does not depend on the cut.
-        weights = self.algorithm.weights(lengths, config.max_new_tokens).reshape(advantages.shape)
+        # The weights are fixed for the whole update, so that the loss does not depend on the cut.
+        weights = self.algorithm.weights(lengths, config.max_new_tokens).reshape(advantages.shape).tolist()
+        by_token = token_advantages(groups, advantages)
 
-        kept = self.worth_learning(groups, advantages)
-        advantages = advantages[kept].reshape(-1, 1).to(device)
-        weights = weights[kept].flatten().to(device)
-        masks = [torch.tensor(tokens, dtype=torch.bool) for g in kept for tokens in trained[g]]
-        completions = [ids for g in kept for ids in groups[g].completions]
+        kept = [(g, r) for g in self.worth_learning(groups, by_token) for r in range(advantages.shape[1])]
+        completions = [groups[g].completions[r] for g, r in kept]
         # The last token is only predicted, so the model need not read it.
-        sequences = [groups[g].prompt + ids[:-1] for g in kept for ids in groups[g].completions]
+        sequences = [groups[g].prompt + groups[g].completions[r][:-1] for g, r in kept]
 
         for batch in pack(sequences, config.token_budget, device):
-            members = list(batch.paths)  # the indices of the completions that it holds
-            mask = pad_sequence([masks[index] for index in members], batch_first=True).to(device)
-            reference = None
-            if self.reference is not None:  # it is frozen, so this records no gradient
-                reference = log_probs(self.reference, batch, completions, config.temperature) * mask
-            yield MicroBatch(batch, completions, mask, advantages[members], weights[members], reference)
+            members = [kept[index] for index in batch.paths]
+            reference = cache(partial(self.reference_log_probs, batch, completions))
+            if config.beta:  # now, while the policy's pass takes no memory
+                reference()
+            yield MicroBatch(
+                batch,
+                completions,
+                mask=padded([trained[g][r] for g, r in members], device).bool(),
+                advantages=padded([by_token[g][r] for g, r in members], device),
+                weights=torch.tensor([weights[g][r] for g, r in members], device=device),
+                given_old=padded([groups[g].given_old(r) for g, r in members], device),
+                reference=reference,
+            )
+
+    def reference_log_probs(self, batch: Batch, completions: list[Ids]) -> Tensor:
+        return log_probs(self.reference, batch, completions, self.config.temperature)  # frozen, so with no gradient
 
     def trained_tokens(self, group: Group) -> list[list[bool]]:
         """For each completion, which tokens the loss counts. The stop token is one: the model must learn to end."""
@@ -157,11 +201,11 @@ class Trainer:
                 masks[r] = [False] * len(completion)
         return masks
 
-    def worth_learning(self, groups: list[Group], advantages: Tensor) -> list[int]:
+    def worth_learning(self, groups: list[Group], advantages: list[list[list[float]]]) -> list[int]:
         """The indices of the groups to learn from."""
         wanted = list(range(len(groups)))
         if self.config.skip_flat_groups:  # only their KL term is lost, unless `advantages` of your own are not 0 there
-            wanted = [g for g in wanted if not groups[g].flat or advantages[g].any()]
+            wanted = [g for g in wanted if not groups[g].flat or any(map(any, advantages[g]))]
         return processes.share(wanted)
 
     # Under torchrun each process samples its `share` of the prompts, is told all the groups, and learns from its share
@@ -171,6 +215,7 @@ class Trainer:
         c = self.config
         return processes.share(examples_at(self.examples, step, c.prompts_per_step, c.seed, c.prompts_per_topic))
 
-    def seed_for(self, step: int) -> tuple[int, ...]:
-        """Random draws follow from the step, so a resumed run makes the same ones."""
-        return (self.config.seed, step, processes.rank())
+    def seed_for(self, step: int, turn: int = 0) -> tuple[int, ...]:
+        """Random draws follow from the step, so a resumed run makes the same ones. Each `turn` within it has others."""
+        seed = (self.config.seed, step, processes.rank())
+        return (*seed, turn) if turn else seed

@@ -40,7 +40,7 @@ def gradient(loop, advantages=ADVANTAGES, groups=GROUPS):
     for weight in loop.reference.parameters():
         weight += 0.05 * torch.randn_like(weight)
     seen = []
-    loop.optimizer.adamw.step = lambda: seen.append(torch.cat([g.flatten() for g in loop.optimizer.gradients]))
+    loop.optimizer.rule.step = lambda: seen.append(torch.cat([g.flatten() for g in loop.optimizer.gradients]))
     loop.learn(groups, advantages, 1)
     return seen[0]
 

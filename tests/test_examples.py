@@ -77,14 +77,14 @@ def test_the_plain_page_has_the_trainers_loss_and_gradient(trainer):
         plain_grpo.log_probs(causal(m), prompts, completions).detach() for m in (loop.policy, loop.reference)
     )
 
-    def compare_and_step(step=loop.optimizer.adamw.step):
+    def compare_and_step(step=loop.optimizer.rule.step):
         policy = plain_grpo.log_probs(causal(loop.policy), prompts, completions)
         ours.append(plain_grpo.loss(policy, old, reference, plain_grpo.normalise(rewards), mask))
         theirs = torch.cat([g.flatten() for g in loop.optimizer.gradients])
         torch.testing.assert_close(flat_gradient(ours[-1], loop.policy), theirs, atol=1e-6, rtol=1e-4)
         step()
 
-    loop.optimizer.adamw.step, loop.collect = compare_and_step, lambda *_: groups
+    loop.optimizer.rule.step, loop.collect = compare_and_step, lambda *_: groups
     metrics = next(loop.steps()).metrics
     assert metrics["clip_fraction"] > 0 and metrics["kl"] > 0
     assert metrics["loss"] == pytest.approx(torch.stack(ours).mean().item(), abs=1e-6)

@@ -44,7 +44,7 @@ def test_k3_is_r_minus_log_r_minus_1():
 def test_a_huge_log_ratio_leaves_loss_and_gradient_finite(name, real, log_ratio):
     policy = torch.full((2, 2), -100.0, requires_grad=True)
     other = policy.detach() + torch.tensor([0, log_ratio])
-    tokens = Tokens(policy, other, other, torch.tensor([[True, real]] * 2), torch.tensor([[1.0], [-1.0]]), None)
+    tokens = Tokens(policy, other, torch.tensor([[True, real]] * 2), torch.tensor([[1.0], [-1.0]]), lambda: other, None)
     loss, measures = grpo_loss(tokens, torch.ones(2), 0.04, ALGORITHMS[name])
     loss.backward()
     assert loss.isfinite() and measures["kl"].isfinite().all() and policy.grad.isfinite().all()
@@ -54,7 +54,7 @@ def test_a_clipped_token_has_no_policy_gradient():
     policy = torch.tensor([[1.5, 1.1, 0.5]] * 2).log().requires_grad_()
     zeros, mask = torch.zeros(2, 3), torch.ones(2, 3, dtype=torch.bool)
     loss, measures = grpo_loss(
-        Tokens(policy, zeros, zeros, mask, torch.tensor([[1.0], [-1.0]]), None), torch.ones(2), 0, ALGORITHMS["grpo"]
+        Tokens(policy, zeros, mask, torch.tensor([[1.0], [-1.0]]), None, None), torch.ones(2), 0, ALGORITHMS["grpo"]
     )
     loss.backward()
     assert policy.grad.flatten().tolist() == pytest.approx([0, -1.1, -0.5, 1.5, 1.1, 0])
@@ -93,9 +93,8 @@ def test_advantages_loss_and_gradient_are_those_of_trl(name, tiny, tmp_path):
     algorithm = ALGORITHMS[name]
     if algorithm.ignore_cut_off:
         lengths[[0, 4]] = 0
-    tokens = Tokens(
-        policy, old, reference, torch.arange(6) < lengths[:, None], algorithm.advantages(rewards).view(8, 1), None
-    )
+    mask = torch.arange(6) < lengths[:, None]
+    tokens = Tokens(policy, old, mask, algorithm.advantages(rewards).view(8, 1), lambda: reference, None)
     ours, measures = grpo_loss(tokens, algorithm.weights(lengths, 6), 0.04, algorithm)
     assert all((measures[name] * tokens.mask).any() for name in ("kl", "clip_fraction"))
     torch.testing.assert_close(tokens.advantages[:, 0], inputs["advantages"])

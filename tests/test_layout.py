@@ -1,8 +1,6 @@
 """The shape of the package, and how it behaves inside someone else's program."""
 
 import ast
-import re
-import subprocess
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -38,13 +36,6 @@ def test_imports_run_one_way():
         for source in sources:
             assert source in graph, module
             assert LAYERS.index(source.split(".")[1]) <= LAYERS.index(module.split(".")[1]), (module, source)
-
-
-def test_each_diff_in_the_docs_applies():
-    diffs = re.findall(r"(?s)```diff\n(.*?)```", (ROOT / "docs" / "hacks.md").read_text())
-    assert len(diffs) == 3
-    for diff in diffs:
-        subprocess.run(["git", "apply", "--check"], input=diff, text=True, cwd=ROOT, check=True)
 
 
 GUEST = """

@@ -88,9 +88,9 @@ def test_a_steps_prompts_share_a_topic_and_an_epoch_still_has_each_row_once():
 def test_the_rate_that_is_logged_and_applied_rises_and_then_falls(config, trainer):
     settings = {"steps": 5, "warmup_steps": 2, "schedule": "linear", "learning_rate": 0.004}
     loop, rates = trainer(**settings), pytest.approx([0.002, 0.004, 0.003, 0.002, 0.001])
-    assert [loop.optimizer.adamw.param_groups[0]["lr"] for _ in loop.steps()] == rates
+    assert [loop.optimizer.rule.param_groups[0]["lr"] for _ in loop.steps()] == rates
     assert [line["learning_rate"] for line in lines(train(config(**settings)) / "metrics.jsonl")] == rates
-    assert trainer(learning_rate=1, warmup_steps=2).learning_rate(100) == 1
+    assert trainer(learning_rate=1, warmup_steps=2).schedule(100) == 1
 
 
 @pytest.mark.parametrize(

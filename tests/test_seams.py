@@ -1,17 +1,18 @@
-"""Collecting, trained-on tokens and `Tokens.entropy`, and the examples that use them."""
+"""What a group may carry and what a loss may ask for, and the examples of episodes and entropy."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import CASES, lines, write_rows
+from helpers import CASES, ROOT, lines, write_rows
 from naive import ADVANTAGES, GROUPS, flat_gradient, gradient, next_logits, separately
 from tiny import END, TURN
+from toy import Letters
 
 from examples import entropy_bonus, sql_retry
 from minigrpo import Score, UserError, batch, cli, train
 from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.grpo import ALGORITHMS
+from minigrpo.grpo import ALGORITHMS, k3, token_ratio_loss
 from minigrpo.trainer import sample_and_score
 
 # An environment wrote each completion's second token.
@@ -29,6 +30,69 @@ def test_an_environments_tokens_are_read_but_neither_trained_on_nor_counted(trai
             kl = (reference - policy).exp() - (reference - policy) - 1
             loss += (0.5 * kl - advantage * policy).mean() / 8
     torch.testing.assert_close(ours, flat_gradient(loss, loop.policy), atol=1e-6, rtol=1e-4)
+
+
+def test_a_group_may_give_each_token_an_advantage_and_the_log_probability_that_it_was_drawn_with(trainer):
+    loop = trainer(max_grad_norm=1e9, beta=1e-12, skip_flat_groups=True, token_budget=8)
+    first, second = GROUPS
+    by_token = [[t - 1.5 for t in range(len(completion))] for completion in second.completions]
+    old = [None, [-5.7] * 4, [-5.2] * 6, None]
+    ours, loss = gradient(loop, groups=[replace(first, old=old), replace(second, advantages=by_token)]), 0
+    for r in range(4):
+        policy, advantage = separately(loop.policy, first.prompt, first.completions[r], 1), ADVANTAGES[0, r]
+        ratio = (policy - (torch.tensor(old[r]) if old[r] else policy.detach())).exp()
+        loss -= torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 8
+        loss -= (
+            separately(loop.policy, second.prompt, second.completions[r], 1) * torch.tensor(by_token[r])
+        ).mean() / 8
+    torch.testing.assert_close(ours, flat_gradient(loss, loop.policy), atol=1e-6, rtol=1e-4)
+
+
+def test_a_collector_may_choose_its_examples_and_read_their_log_probabilities(config):
+    def collect(setup, trainer, step):
+        first, again, other = (sample_and_score(trainer, step, trainer.examples[3:5], turn) for turn in (0, 0, 1))
+        assert [group.example for group in first] == trainer.examples[3:5] and first == again != other
+        prompt, completions = first[0].prompt, first[0].completions
+        for ours, ids in zip(setup.log_probs(trainer.policy, prompt, completions), completions, strict=True):
+            assert ours == pytest.approx(separately(trainer.policy, prompt, ids, 0.7).tolist(), abs=1e-5)
+        return first + sample_and_score(trainer, step, [])
+
+    assert len(lines(train(config(steps=1, temperature=0.7), collect=collect) / "samples.jsonl")) == 16
+
+
+@pytest.mark.parametrize("way", [{}, {"warm_start": 1}, {"warm_start": 1, "lora_rank": 2}])
+def test_at_beta_0_a_loss_that_asks_gets_the_true_reference(config, tmp_path, way):
+    def own_kl(tokens, low, high):
+        loss, was_clipped = token_ratio_loss(tokens, low, high)
+        kl = k3(tokens.policy, tokens.reference)
+        return loss + 0.5 * kl, was_clipped, {"kl": kl}
+
+    settings = {"task": ROOT / "tests" / "rare.py", "steps": 2, "warm_learning_rate": 0.01, **way}
+    ours = lines(train(config(beta=0, **settings), loss=own_kl) / "metrics.jsonl")
+    usual = lines(train(config(beta=0.5, out=tmp_path / "usual", **settings)) / "metrics.jsonl")
+    assert ours[0]["loss/kl"] == 0 < ours[1]["loss/kl"] == pytest.approx(usual[1]["kl"])
+    assert ours[1]["grad_norm"] == pytest.approx(usual[1]["grad_norm"])
+
+
+@pytest.mark.parametrize(("given", "learns"), [({}, True), ({"skip_flat_groups": True}, False)])
+def test_no_recipe_takes_the_flat_groups_from_a_loss_of_your_own(config, given, learns):
+    task = Letters()
+    task.recipe, task.score = {"skip_flat_groups": True}, lambda examples, _: [Score(0.0)] * len(examples)
+    (line,) = lines(train(config(steps=1, **given), task, loss=entropy_bonus.loss_with_bonus) / "metrics.jsonl")
+    assert line["flat_share"] == 1 and (line["grad_norm"] > 0) == learns
+
+
+def test_the_log_tells_flat_groups_apart(config):
+    right, wrong = Score(1.0, "correct"), Score(0.0, "wrong")
+    kinds = [[right] * 2] * 3 + [[wrong] * 2] * 2 + [[Score(0.5)] * 2, [right, replace(wrong, reward=1.0)]]
+    kinds += [[right, wrong], [wrong, replace(wrong, reward=0.1)], [right, replace(right, reward=0.9)]]
+
+    def collect(setup, trainer, step):
+        return [replace(sample_and_score(trainer, step)[0], scores=scores) for scores in kinds]
+
+    (line,) = lines(train(config(steps=1, rollouts_per_prompt=2), collect=collect) / "metrics.jsonl")
+    keys = ["flat", "flat_right", "flat_wrong", "flat_other", "all_wrong"]
+    assert [line[f"{key}_share"] for key in keys] == [0.7, 0.3, 0.2, 0.2, 0.3]
 
 
 def careless(tokens, low, high):
@@ -55,7 +119,7 @@ def test_an_environments_tokens_get_no_gradient_under_any_loss(trainer, monkeypa
 
 def test_the_entropy_bonus_adds_the_gradient_of_the_true_entropy(trainer, monkeypatch):
     monkeypatch.setattr(batch, "HEAD_CHUNK", 5)
-    monkeypatch.setattr(entropy_bonus, "BONUS", 2.0)
+    monkeypatch.setitem(entropy_bonus.OPTIONS, "bonus", 2.0)
     plain, loop = (trainer(max_grad_norm=1e9, temperature=0.7) for _ in range(2))
     loop.algorithm = replace(loop.algorithm, policy_loss=entropy_bonus.loss_with_bonus)
     ours, entropy = gradient(loop) - gradient(plain), 0
@@ -111,6 +175,9 @@ def test_a_failed_query_gets_its_error_and_one_more_try(tiny, tmp_path, monkeypa
         (lambda g: [replace(g, completions=[[]] * 8)], "no tokens"),
         (lambda g: [replace(g, trained=[[True]] * 8)], "one entry for each token"),
         (lambda g: [replace(g, scores=[Score(float("inf"))] * 8)], "not a finite number"),
+        (lambda g: [replace(g, advantages=[1.0] * 8)], "`advantages` that is not lists"),
+        (lambda g: [replace(g, old=[[torch.nan] * len(ids) for ids in g.completions])], "not a finite number"),
+        (lambda g: [replace(g, supplied=[True] + [False] * 7)], "indices"),
         (lambda g: [], "no group"),
     ],
 )

@@ -11,9 +11,11 @@ from helpers import ROOT, torchrun
 from naive import ADVANTAGES, GROUPS, cuda, flat_gradient, gradient, separately
 from tiny import write_model
 
-from minigrpo import UserError
+from minigrpo import UserError, train
 from minigrpo.backend.huggingface import load_model
+from minigrpo.backend.setup import Setup
 from minigrpo.grpo import ALGORITHMS
+from minigrpo.trainer import sample_and_score
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -41,30 +43,40 @@ def test_the_gradient_is_the_papers_on_the_sampled_ids_and_their_stop_token(trai
     torch.testing.assert_close(ours, flat_gradient(loss, loop.policy), atol=2e-5 if tied else 1e-6, rtol=1e-4)
 
 
-def test_the_second_update_of_a_batch_is_that_of_a_naive_loop(trainer):
-    loop = trainer(updates_per_batch=2, learning_rate=0.01, max_grad_norm=1e9, beta=0.5, token_budget=12)
-    naive, ours, step = load_model(Path(loop.config.model)), [], loop.optimizer.adamw.step
-    loop.optimizer.adamw.step = lambda: (
-        ours.append(torch.cat([g.flatten() for g in loop.optimizer.gradients])) or step()
-    )
-    metrics = loop.learn(GROUPS, ADVANTAGES, 1)
+@pytest.mark.parametrize(("minibatches", "repeats"), [(1, 2), (4, 1), (2, 2)])
+def test_every_update_of_a_batch_is_that_of_a_naive_loop(trainer, minibatches, repeats):
+    settings = {"learning_rate": 0.01, "max_grad_norm": 1e9, "beta": 0.5, "token_budget": 60, "temperature": 0.8}
+    loop = trainer(minibatches=minibatches, updates_per_batch=repeats, rollouts_per_prompt=4, **settings)
+    naive, ours, step = load_model(Path(loop.config.model)), [], loop.optimizer.rule.step
+    loop.optimizer.rule.step = lambda: ours.append(torch.cat([g.flatten() for g in loop.optimizer.gradients])) or step()
+    groups, advantages = sample_and_score(loop, 1), torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    metrics = loop.learn(groups, advantages, 1)
 
-    pairs = [(group.prompt, completion) for group in GROUPS for completion in group.completions]
-    olds = [separately(naive, *pair, 1).detach() for pair in pairs]  # at step 1 these are the reference's too
-    adamw, clipped = torch.optim.AdamW(naive.parameters(), lr=0.01, weight_decay=0), 0
-    for update in range(2):
-        adamw.zero_grad()
-        for pair, old, advantage in zip(pairs, olds, ADVANTAGES.flatten(), strict=True):
-            ratio = (separately(naive, *pair, 1) - old).exp()
+    pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+    olds = [separately(naive, *pair, 0.8).detach() for pair in pairs]  # at step 1 these are the reference's too
+    adamw, clipped, losses = torch.optim.AdamW(naive.parameters(), lr=0.01, weight_decay=0), 0, []
+    for update, members in enumerate(torch.arange(16).view(minibatches, -1).tolist() * repeats):
+        loss = 0
+        for n in members:
+            ratio, advantage = (separately(naive, *pairs[n], 0.8) - olds[n]).exp(), advantages.flatten()[n]
             free, bounded = ratio * advantage, ratio.clamp(0.8, 1.2) * advantage
             kl = 1 / ratio + ratio.log() - 1
-            ((0.5 * kl - torch.minimum(free, bounded)).mean() / 8).backward()
+            loss += (0.5 * kl - torch.minimum(free, bounded)).mean() / len(members)
             clipped += int((bounded < free).sum())
+        adamw.zero_grad()
+        loss.backward()
         theirs = torch.cat([weight.grad.flatten() for weight in naive.parameters()])
         assert (ours[update] - theirs).norm() < 1e-3 * theirs.norm()
         adamw.step()
-    tokens = sum(len(completion) for _, completion in pairs)
-    assert 0 < clipped < tokens and metrics["clip_fraction"] == pytest.approx(clipped / (2 * tokens))
+        losses.append(loss.item())
+    tokens = repeats * sum(len(completion) for _, completion in pairs)
+    assert len(ours) == len(losses) and metrics["loss"] == pytest.approx(fmean(losses), abs=1e-4)
+    assert 0 < clipped < tokens and metrics["clip_fraction"] == pytest.approx(clipped / tokens)
+
+
+def test_more_minibatches_than_groups_are_refused(config):
+    with pytest.raises(UserError, match="--minibatches 5 needs as many groups"):
+        train(config(minibatches=5))
 
 
 def test_the_loss_gets_the_ids_that_were_sampled(trainer):
@@ -153,14 +165,14 @@ def test_kl_is_0_at_step_1_and_the_reference_stays_put(trainer, precision):
     assert all(map(torch.equal, before, loop.reference.parameters()))
 
 
-def test_beta_0_loads_no_reference(trainer):
-    loop = trainer(beta=0)
-    assert loop.reference is None and next(loop.steps()).metrics["grad_norm"] > 0
+def test_beta_0_loads_no_reference(trainer, monkeypatch):
+    monkeypatch.setattr(Setup, "load_base", lambda self: 1 / 0)
+    assert next(trainer(beta=0).steps()).metrics["grad_norm"] > 0
 
 
 def test_the_learning_rate_warms_up_and_a_long_gradient_is_scaled_down(trainer):
     loop = trainer(warmup_steps=2, steps=3, learning_rate=0.01)
-    assert [loop.optimizer.adamw.param_groups[0]["lr"] for _ in loop.steps()] == [0.005, 0.01, 0.01]
+    assert [loop.optimizer.rule.param_groups[0]["lr"] for _ in loop.steps()] == [0.005, 0.01, 0.01]
     assert float(gradient(trainer(max_grad_norm=0.01)).norm()) == pytest.approx(0.01, rel=1e-4)
 
 

@@ -12,9 +12,9 @@ from tiny import END, EOS
 
 from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend.optimizer import Optimizer
+from minigrpo.backend.setup import after_opening
 from minigrpo.run.prepare import prepare
 from minigrpo.run.settings import Choices
-from minigrpo.run.warm import after_opening
 from minigrpo.task.data import Row
 
 WAYS = [{"lora_rank": 0, "warm_learning_rate": 0.01}, {"lora_rank": 8, "warm_learning_rate": 0.03}]

@@ -1,6 +1,7 @@
 """The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
 
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -23,13 +24,15 @@ class FastSampler(GroupSampler):
     has_stop_text: Callable[[Ids], bool] | None = None  # a completion also ends as soon as this is true of it
     longest_prompt: int = 0  # giving the longest that will come lets one CUDA graph serve every call
     compile: bool = False
+    drawn: Counter[str] = field(default_factory=Counter)  # its "tokens"; a copy of the sampler adds to the same count
     remembered: tuple[Ids, Tensor] | None = None  # a prompt and its cache: see `remember`
     graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = field(default_factory=dict)
 
     def until_stop(self, ids: Ids) -> Ids:
         ids = super().until_stop(ids)
         if has_stop_text := self.has_stop_text:
-            return ids[: bisect(range(len(ids)), False, key=lambda length: has_stop_text(ids[:length]))]
+            ids = ids[: bisect(range(len(ids)), False, key=lambda length: has_stop_text(ids[:length]))]
+        self.drawn["tokens"] += len(ids)
         return ids
 
     def all_finished(self, state: State) -> bool:

@@ -44,7 +44,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def drafted(folder: Path) -> Iterator[Path]:
-    """An empty folder to write in, whose files then go into `folder`. Any others that it holds stay."""
+    """An empty folder to write in, whose files then go into `folder`. Any others that it holds stay.
+
+    They go in the order of their names.
+    """
     draft = folder.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -55,7 +58,7 @@ def drafted(folder: Path) -> Iterator[Path]:
                 flush(file)
             if not folder.exists():
                 draft.rename(folder)
-            for file in draft.glob("*"):
+            for file in sorted(draft.glob("*")):
                 file.replace(folder / file.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -1,12 +1,15 @@
 """Joins a task, which knows only text, to a model, which knows only token ids."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..batch import Ids
+import torch
+
+from ..batch import Ids, log_probs, pack
 from ..config import Config
 from ..errors import UserError, read_json
 from ..model import Architecture, Model
@@ -33,6 +36,7 @@ class Setup:
     splits: dict[str, list[Example]] = field(default_factory=dict)  # usable examples only
     left_out: dict[str, list[Example]] = field(default_factory=dict)
     longest_prompt: int = 0
+    drawn: Counter[str] = field(default_factory=Counter)  # by all its samplers
 
     def with_splits(self, splits: dict[str, list[Example]]) -> "Setup":
         """A setup with these examples. A prompt that is too long is left out, never cut: the question may be last."""
@@ -80,8 +84,17 @@ class Setup:
 
     def sampler(self, model: Model, temperature: float, **options: Any) -> FastSampler:
         c = self.config
-        options["has_stop_text"] = self.has_stop_text if c.stop_text else None
+        options |= {"has_stop_text": self.has_stop_text if c.stop_text else None, "drawn": self.drawn}
         return FastSampler(model, self.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, **options)
+
+    @torch.no_grad()
+    def log_probs(self, model: Model, prompt: Ids, completions: Completions) -> list[list[float]]:
+        """Of each token of each completion, at the run's temperature."""
+        rows: dict[int, list[float]] = {}
+        for batch in pack([prompt + ids[:-1] for ids in completions], self.config.token_budget, model.device):
+            values = log_probs(model, batch, completions, self.config.temperature)
+            rows |= zip(batch.paths, values.tolist(), strict=True)
+        return [rows[r][: len(ids)] for r, ids in enumerate(completions)]
 
     def has_stop_text(self, ids: Ids) -> bool:
         return bool(self.config.stop_text) and self.config.stop_text in self.tokenizer.decode(ids)
@@ -113,6 +126,28 @@ class Setup:
         scores = iter(checked_scores(self.task, repeated, [self.decode(ids) for group in groups for ids in group]))
         return [[next(scores) for _ in group] for group in groups]
 
+    def right_answer(self, example: Example) -> Ids:
+        """The example's right answer, as the sampler would draw it after the opening. Empty if there is none."""
+        if not (text := self.task.right_answer(example)):
+            return []
+        opening = self.config.answer_opening
+        rest = after_opening(opening, text)
+        if opening + rest != text:
+            alone, together = checked_scores(self.task, [example] * 2, [text, opening + rest])
+            if alone.verdict == "correct" and together.verdict != "correct":
+                return []
+        ids = self.tokenizer.continuation(rest)
+        return ids if self.has_stop_text(ids) else ids + self.tokenizer.closing(example.messages)
+
     def causes(self, split: str) -> dict[str, int]:
         """How many of a split's rows were left out, by cause."""
         return dict(Counter(example.left_out.partition(":")[0] for example in self.left_out[split]))
+
+
+def after_opening(opening: str, answer: str) -> str:
+    """The answer, less its first words if the opening ends in them: "So: SELECT" and "select 1" give " 1"."""
+    opened, words = re.findall(r"\w+|\W", opening.lower()), re.findall(r"\w+|\W", answer)
+    for count in range(len(opened), 0, -1):
+        if opened[-count:] == [word.lower() for word in words[:count]]:
+            return "".join(words[count:])
+    return answer

@@ -1,20 +1,24 @@
 """Several runs -> one row for each setting, and whether it differs from the first by more than rows and seeds do."""
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby, islice
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from ..backend.files import read_lines
+from ..config import Config, every_setting
 from ..errors import UserError, read_json
-from .record import WATCHING, read_record
+from .record import WATCHING, Record, read_record
+from .source import short_digest
 from .stats import difference_over_seeds
 from .tables import number, sections
 
-IGNORED = WATCHING | {"seed", "date", "revision", "eval_data"}
-FIRST_NAMED = ("task", "model", "algorithm", "lora_rank", "warm_start")  # other settings follow from these
+IGNORED = WATCHING - {"label"} | {"seed", "date", "revision", "eval_data"}
+FIRST_NAMED = ("task", "model", "algorithm", "lora_rank", "warm_start", "own")  # other settings follow from these
 NAME_WIDTH = 36
 ADVICE = (
     "A setting is not ranked if its runs had another task, or answered other rows, than the first. Have them all answer"
@@ -67,11 +71,12 @@ def read_run(folder: Path) -> Run:
     results = read_json(folder / "eval.json")
     given = {"model": results["model"]}  # all that is known of a model that was only evaluated
     if (folder / "config.yaml").exists():
-        record = read_record(folder)
-        given = record.settings | {f"reward.{key}": value for key, value in record.settings["reward"].items()}
-        given |= {"reward": None, "own": record.functions}
-        given["steps"] = sum(1 for _ in read_lines(folder / "metrics.jsonl"))
-        given["steps"] = min(given["steps"], record.exported or given["steps"])  # it may have been stopped, or killed
+        record = read_record(folder, strict=False)
+        # A setting that it lacks came later, and its default is how things were. A clip bound is null in that case.
+        given = every_setting(Config()) | {"clip_low": None, "clip_high": None} | record.settings
+        for name in ("reward", "options"):
+            given |= {f"{name}.{key}": value for key, value in given.pop(name).items()}
+        given |= code_of(record) | {"steps": steps_of(record)}
         held_out = Path(given.get("eval_data") or "?").name  # inputs are known by their content, wherever they are
         files = {name: content for name, content in record.sha256.items() if os.path.isabs(name)}
         given["inputs"] = sorted(content[:6] for name, content in files.items() if Path(name).name != held_out)[:8]
@@ -80,8 +85,26 @@ def read_run(folder: Path) -> Run:
     return Run(folder, given.get("seed"), settings, sections(results), list(read_lines(folder / "answers.jsonl")))
 
 
+def steps_of(record: Record) -> int | None:
+    """Those that the model took, since a run may have been stopped. None if it went on to its limit of tokens."""
+    steps = islice(read_lines(record.run / "metrics.jsonl"), record.exported or None)
+    tokens = [line.get("sampled_tokens", 0) for line in steps]
+    return None if 0 < record.settings.get("max_sampled_tokens", 0) <= sum(tokens) else len(tokens)
+
+
+def code_of(record: Record) -> dict[str, Any]:
+    """The names of a script's functions, and a digest of each kind of source in each version that the run had."""
+    functions = record.sources[-1].get("functions", {}) if record.sources else {}
+    code: dict[str, Any] = {"own": [function["name"] for function in functions.values()] or record.functions}
+    for kind in ("core", "reward", "functions"):
+        versions = (json.dumps(version.get(kind)) for version in record.sources or [{}])
+        digests = ["unknown" if text == "null" else short_digest(text)[:8] for text, _ in groupby(versions)]
+        code[f"source.{kind}"] = digests
+    return code
+
+
 def spelt(value: Any) -> str:
-    return ",".join(map(spelt, value)) if isinstance(value, list) else repr(value).strip("'")
+    return ",".join(map(spelt, value)) if isinstance(value, list) else value if isinstance(value, str) else repr(value)
 
 
 def pooled(folders: list[Path]) -> Pools:
@@ -93,13 +116,15 @@ def pooled(folders: list[Path]) -> Pools:
             pool.append(run)
         else:
             pools.append([run])
+    labels = [pool[0].settings.get("label", "") for pool in pools]
+    is_named = [bool(own) and labels.count(own) == 1 for own in labels]
     keys: list[str] = []  # as few as tell the pools apart
     for key in (*FIRST_NAMED, *differing(pools)):
         if len({label(pool, [*keys, key]) for pool in pools}) > len({label(pool, keys) for pool in pools}):
             keys.append(key)
-    names = [label(pool, keys) for pool in pools]
-    fitting = {name for name in names if 0 < len(name) <= NAME_WIDTH and names.count(name) == 1}
-    return {name if name in fitting else str(pool[0].folder): pool for name, pool in zip(names, pools, strict=True)}
+    names = [labels[n] if is_named[n] else label(pool, keys) for n, pool in enumerate(pools)]
+    fits = [names.count(name) == 1 and (is_named[n] or 0 < len(name) <= NAME_WIDTH) for n, name in enumerate(names)]
+    return {names[n] if fits[n] else str(pool[0].folder): pool for n, pool in enumerate(pools)}
 
 
 def differing(pools: Iterable[list[Run]]) -> list[str]:

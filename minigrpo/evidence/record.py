@@ -2,6 +2,7 @@
 
 config.yaml               every setting
 checkpoint/inputs.json    the format, and the fields of `Record` from `folder` to `exported`
+source.json               the code, as evidence/source.py gives it: once at the start, and again if it changed
 """
 
 import hashlib
@@ -18,7 +19,7 @@ from ..errors import UserError, parse_yaml, read_json, read_text
 FORMAT = 1
 # These say where and how a run is watched, and not what it does.
 WATCHING = {"out", "device", "token_budget", "compile", "save_every", "trackers", "validation"}
-WATCHING |= {"eval_examples", "eval_every", "samples", "general", "retry"}
+WATCHING |= {"eval_examples", "eval_every", "samples", "general", "retry", "label"}
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,13 @@ class Record:
     settings: Settings
     folder: str = ""  # where it was when it last trained
     sha256: dict[str, str] = field(default_factory=dict)  # of each input, by name
-    functions: list[str] = field(default_factory=list)  # which of `advantages`, `loss` and `collect` were the user's
+    functions: list[str] = field(default_factory=list)  # which parts a script gave: `loss`, `state` and so on
     prompts: list[str] = field(default_factory=list)  # a fingerprint of each training prompt
     unseen: dict[str, str] | None = None  # digests of what those files and prompts do not show; None if not recorded
     processes: int = 0  # 0 if not recorded
     exported: int | None = None  # model/ holds the weights of this step, or earlier ones; None if not recorded
     stand_ins: dict[str, str] = field(default_factory=dict)  # a weight that its checkpoint may lack -> one to read
+    sources: list[dict[str, Any]] = field(default_factory=list)  # each has the "step" from which it ran
 
     @property
     def model(self) -> Path:
@@ -60,17 +62,19 @@ def is_stored(settings: Settings) -> bool:
     return len(settings) >= 35
 
 
-def read_record(run: Path) -> Record:
+def read_record(run: Path, strict: bool = True) -> Record:
+    """Unless `strict`, a setting or a value that this code does not know is kept as it was written."""
     if not (run / "config.yaml").is_file():
         raise UserError(f"{run} is not a run folder: it has no config.yaml")
     path = run / "checkpoint" / "inputs.json"
     inputs = read_json(path) if path.exists() else {}  # it is written second, and users delete checkpoints
     if (stored_format := inputs.pop("format", FORMAT)) != FORMAT:
         raise UserError(f"{path} has format {stored_format}, and this minigrpo reads format {FORMAT}")
-    return read_file(run / "config.yaml", inputs)
+    sources = read_json(run / "source.json") if (run / "source.json").exists() else []
+    return read_file(run / "config.yaml", inputs | {"sources": sources}, strict)
 
 
-def read_file(path: Path, inputs: dict[str, Any] | None = None) -> Record:
+def read_file(path: Path, inputs: dict[str, Any] | None = None, strict: bool = True) -> Record:
     """A YAML file of settings, which may be typed or be a copy of a run's."""
     written = parse_yaml(read_text(path), path) or {}
     if not isinstance(written, dict):
@@ -81,10 +85,15 @@ def read_file(path: Path, inputs: dict[str, Any] | None = None) -> Record:
     unused = {
         key: None for key in settings if is_stored(settings) and key in SETTINGS and SETTINGS[key].default is None
     }
-    try:
-        return replace(record, settings=unused | checked_settings(record.settings))
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+    checked: Settings = {}
+    for key, value in record.settings.items():
+        try:
+            checked |= checked_settings({key: value})
+        except UserError as error:
+            if strict:
+                raise UserError(f"{path}: {error}") from error
+            checked[key] = value
+    return replace(record, settings=unused | checked)
 
 
 def migrated(record: Record, is_run: bool) -> Record:
@@ -101,6 +110,7 @@ def migrated(record: Record, is_run: bool) -> Record:
         "raw_prompts": False,
     }
     at_second_release = {"holdout_alike": False, "tidy_schema": False, "tidy_chats": False, "last_message": "prompt"}
+    at_second_release |= {"minibatches": 1, "max_sampled_tokens": 0}
     settings = dict(record.settings)
     if settings.pop("prompt_version", None) == 1:
         settings = first_prompts | settings

@@ -18,6 +18,7 @@ from .tables import headline, sections, table
 
 EXAMPLES = 5  # of fixed rows, and of broken ones
 SMOOTHING = 10  # steps in a running mean
+FLAT = ("flat_share", "flat_right_share", "flat_wrong_share", "flat_other_share")
 
 Lines = list[dict[str, Any]]
 
@@ -102,7 +103,7 @@ def plot(histories: dict[str, Lines]) -> bytes:
     panels = {
         "reward": ["reward"],
         "share of completions": shares + ["eval_accuracy"] * ("eval_accuracy" in keys),
-        "share of groups that are flat": ["flat_share"],
+        "share of groups that are flat": [key for key in FLAT if key in keys],
         "entropy, nats a token": ["entropy"],
         "KL from the reference": ["kl"],
         "completion length, tokens": ["completion_length"],

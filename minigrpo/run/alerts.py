@@ -20,12 +20,6 @@ COLLAPSE, COLLAPSE_STEPS = 0.45, 15  # this share of the first entropy, so soon;
 
 # metric -> the median over the window at which to speak, and what to say
 THRESHOLDS = {
-    "flat_share": (
-        0.85,
-        "nearly all groups are flat, and a flat group teaches nothing. If the reward is low it is too sparse: give"
-        " partial credit, add easier rows or raise --rollouts-per-prompt. If it is high the task is solved: stop, or"
-        " add harder rows",
-    ),
     "top_answer_share": (
         0.8,
         "one answer is taking over. See whether a constant pays (eval.py --audit), and that the labels are balanced",
@@ -35,6 +29,13 @@ THRESHOLDS = {
         1.0,
         "the KL from the reference is running away. Start anew with a lower --learning-rate or a higher --beta",
     ),
+}
+MOST_FLAT = 0.85
+# The commonest kind of flat group -> what to try
+FLAT_REMEDIES = {
+    "other": "If the reward is low it is too sparse: give partial credit. If it is high the task is solved",
+    "wrong": "Most are all wrong: give partial credit, add easier rows or raise --rollouts-per-prompt",
+    "right": "Most are all right, so the task is solved: stop, or add harder rows",
 }
 NOT_GENERALISING = (
     "the training reward is rising but held-out accuracy is not. Read samples.jsonl for a cheat, run eval.py --audit,"
@@ -108,8 +109,8 @@ def clip_alerts(config: Config) -> Iterator[str]:
         )
     elif owners and bounds != own:
         yield f"clip_low and clip_high are {owners[0]}'s {bounds}. Remove them from the settings to get {name}'s {own}"
-    if name in ("gspo", "cispo") and config.updates_per_batch == 1:
-        yield f"{name}'s clipping cannot act: with one update a batch the ratio is 1. Try --updates-per-batch 2"
+    if name in ("gspo", "cispo") and config.updates_per_batch == config.minibatches == 1:
+        yield f"{name}'s clipping cannot act: with one update a batch the ratio is 1. Try --minibatches 4"
 
 
 def collapsing(early: Sequence[dict[str, Any]]) -> bool:
@@ -125,6 +126,9 @@ def alerts(history: Sequence[dict[str, Any]], could_warm_start: bool, shown: Seq
         yield f"not shown until it is measured: {unknown('validation metric', name, history[0])}"
     if len(history) < WINDOW:
         return
+    if median(line["flat_share"] for line in history[-WINDOW:]) > MOST_FLAT:
+        kind = max(FLAT_REMEDIES, key=lambda k: sum(line.get(f"flat_{k}_share", 0) for line in history[-WINDOW:]))
+        yield f"nearly all groups are flat, and a flat group teaches nothing. {FLAT_REMEDIES[kind]}"
     for name, (threshold, message) in THRESHOLDS.items():
         if median([line[name] for line in history[-WINDOW:] if name in line] or [0]) > threshold:
             yield message

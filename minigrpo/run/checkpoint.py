@@ -1,19 +1,21 @@
 """checkpoint/state.safetensors: the trained weights in fp32 and AdamW's moments, with the step and a checksum.
 
 Random draws and the order of the data follow from (seed, step), so a run needs no other state to continue exactly.
+A script may have some: its optimiser's, and a `state`. That is pickled in own-STEP.pt, which is in place first.
 """
 
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..backend.files import drafted
+from ..backend.files import digest, drafted
 from ..backend.huggingface import save_file
-from ..backend.optimizer import Optimizer
 from ..backend.setup import Setup
 from ..errors import UserError
 from ..evidence.record import FORMAT
@@ -32,6 +34,10 @@ def last_step(folder: Path) -> int:
             return int(file.metadata()["step"])
     except (SafetensorError, TypeError, KeyError, ValueError) as error:
         raise UserError(f"cannot read {folder / STATE}, which is damaged: {error}") from error
+
+
+def own_file(folder: Path, step: int) -> Path:
+    return folder / STATE.with_name(f"own-{step}.pt")
 
 
 def checksum(tensors: Iterable[tuple[str, Tensor]], step: int) -> str:
@@ -54,7 +60,9 @@ def check_whole(folder: Path) -> None:
     if (folder / STATE).exists():
         step = last_step(folder)
         with safe_open(folder / STATE, "pt") as file:
-            written = file.metadata().get("checksum")
+            written, own = file.metadata().get("checksum"), file.metadata().get("own")
+        if own and not (own_file(folder, step).is_file() and digest(own_file(folder, step)) == own):
+            raise UserError(f"{own_file(folder, step)} is damaged or gone; restore it from a copy")
         tensors = stored(folder)
         if not (checksum(tensors, step) == written if written else all(t.isfinite().all() for _, t in tensors)):
             raise UserError(f"{folder / STATE} is damaged: it no longer holds what was saved; restore it from a copy")
@@ -74,18 +82,28 @@ def check_space(folder: Path, setup: Setup, on_the_way: bool) -> None:
         raise UserError(f"{folder} has {free / 1e9:.1f} GB free, and saving needs {needed / 1e9:.1f} GB; see --out")
 
 
-def save(folder: Path, optimizer: Optimizer, step: int) -> None:
-    state = optimizer.state()
+def save(folder: Path, state: dict[str, Tensor], step: int, own: dict[str, Any]) -> None:
     header = {"format": str(FORMAT), "step": str(step), "checksum": checksum(state.items(), step)}
     try:
         with drafted(folder / STATE.parent) as draft:
+            if own:
+                with (path := draft / own_file(folder, step).name).open("wb") as file:
+                    torch.save(own, file)
+                header["own"] = digest(path)
             save_file(state, draft / STATE.name, metadata=header)
     except UserError as error:
         raise UserError(f"cannot save step {step} in {folder}, whose last checkpoint is unharmed: {error}") from error
+    for earlier in set((folder / STATE.parent).glob("own-*.pt")) - {own_file(folder, step)}:
+        earlier.unlink()
 
 
-def restore(folder: Path, optimizer: Optimizer, stand_ins: dict[str, str]) -> None:
-    for key, tensor in optimizer.state().items():
+def read_own(folder: Path, step: int) -> dict[str, Any]:
+    return torch.load(own_file(folder, step), map_location="cpu", weights_only=False)
+
+
+def restore(folder: Path, state: dict[str, Tensor], stand_ins: dict[str, str]) -> None:
+    """Fill these tensors with those that were saved under their names."""
+    for key, tensor in state.items():
         kind, name = key.split("/")
         # Opened anew for each tensor: what has been read stays in memory while the file is open.
         with safe_open(folder / STATE, "pt") as file:
@@ -95,4 +113,3 @@ def restore(folder: Path, optimizer: Optimizer, stand_ins: dict[str, str]) -> No
                     f"{folder / STATE} is damaged, or is another model's: it has no {key} of the right shape"
                 )
             tensor.copy_(file.get_tensor(found))
-    optimizer.publish()

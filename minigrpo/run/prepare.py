@@ -20,9 +20,16 @@ from .resuming import as_begun
 from .settings import Choices, configured, merged
 
 
-def prepare(choices: Choices, use: Literal["train", "evaluate", "ask"] = "train", task: Task | None = None) -> Setup:
+def prepare(
+    choices: Choices,
+    use: Literal["train", "evaluate", "ask"] = "train",
+    task: Task | None = None,
+    from_script: Settings | None = None,
+) -> Setup:
     """Resolve the settings, read the rows that the `use` needs, find the model, and fit the job to the memory."""
     layers, record = choices.layers(), choices.record
+    if from_script:  # these beat the task's, and nobody else's
+        layers.append(merged([from_script, {k: v for k, v in merged(layers).items() if k in from_script}]))
     given = merged(layers[1:] if record else layers)
     if record and "device" not in given:
         layers.append({"device": device_for(layers[0].get("device"))})

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,15 +16,18 @@ from ..backend.setup import Setup
 from ..config import Config, Settings, every_setting, flag, rows_folder
 from ..errors import UserError, say
 from ..evidence.record import FORMAT, WATCHING, Record, fingerprint
+from ..evidence.source import core_source, reward_source
 from ..grpo import ALGORITHMS
 from ..task import Example
 from .checkpoint import last_step
 from .paths import with_paths
+from .script import Script
 
-FREE = WATCHING | {"steps", "precision"}  # a resumed run may change these: they leave alone what is being optimised
+# A resumed run may change these: they leave alone what is being optimised.
+FREE = WATCHING | {"steps", "max_sampled_tokens", "precision"}
 
 
-def write_record(run: Path, setup: Setup, functions: Collection[str], earlier: Record | None) -> Record:
+def write_record(run: Path, setup: Setup, script: Script, earlier: Record | None) -> Record:
     settings: Settings = every_setting(setup.config) | {"out": None}  # so that repeating the run writes a new folder
     for key in ("data", "eval_data"):  # rows that were given from Python stay with the run
         if settings[key] and Path(settings[key]).is_relative_to(rows_folder().name):
@@ -36,16 +38,51 @@ def write_record(run: Path, setup: Setup, functions: Collection[str], earlier: R
     write_atomically(run / "config.yaml", yaml.safe_dump(settings | nulls, sort_keys=False))
 
     prompts = sorted({fingerprint(example.text) for example in setup.splits["train"]})
-    inputs: dict[str, Any] = {"sha256": digests(setup, settings), "functions": list(functions)}
+    inputs: dict[str, Any] = {"sha256": digests(setup, settings), "functions": script.parts()}
     inputs |= {"folder": str(run.resolve()), "prompts": prompts, "unseen": unseen(setup)}
     saved = last_step(run)  # model/ is never ahead of it, whatever is known of an earlier run
     exported = min(earlier.exported, saved) if earlier and earlier.exported is not None else saved
     inputs |= {"processes": processes.count(), "exported": exported}
     (run / "checkpoint").mkdir(exist_ok=True)
     write_atomically(run / "checkpoint" / "inputs.json", json.dumps({"format": FORMAT} | inputs, indent=2))
+    write_sources(run, code(setup, script), earlier.sources if earlier else [], saved)
     left_out = ((name, example) for name, examples in setup.left_out.items() for example in examples)
     write_lines(run / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
     return replace(earlier, settings=settings, **inputs) if earlier else Record(run, settings, **inputs)
+
+
+def code(setup: Setup, script: Script) -> dict[str, Any]:
+    return {"functions": script.sources(), "reward": reward_source(setup.task), "core": core_source()}
+
+
+def write_sources(run: Path, now: dict[str, Any], earlier: list[dict[str, Any]], saved: int) -> None:
+    """Each version of the code that took a saved step, and the one that takes the next."""
+    versions = [version for version in earlier or [{"step": 1}] if version["step"] <= saved]
+    if not versions or versions[-1] | now != versions[-1]:
+        versions.append({"step": saved + 1} | now)
+    write_atomically(run / "source.json", json.dumps(versions, indent=2))
+
+
+def check_code(record: Record, setup: Setup, script: Script) -> None:
+    """Refuse another algorithm. A reward may be mended and minigrpo upgraded, and the user is told."""
+    run, saved, now = record.run, last_step(record.run), code(setup, script)
+    if missing := " and ".join(f"`{name}=`" for name in record.functions if name not in script.parts()):
+        raise UserError(f"{run} began with its own {missing}; resume it from Python, with the same")
+    if not saved:
+        return
+    if added := " and ".join(f"`{name}=`" for name in script.parts() if name not in record.functions):
+        raise UserError(f"{run} began with no {added} of its own; resume it without, or start a new run")
+    then: dict[str, Any] = next((version for version in reversed(record.sources) if version["step"] <= saved), {})
+    if "core" not in then:
+        say(f"warning: {run} recorded no source, so nothing shows whether its code has changed. It goes on.")
+        return
+    for name in (name for name, source in now["functions"].items() if source != then["functions"].get(name)):
+        raise UserError(
+            f"`{name}=` has changed since {run} began; restore it from {run / 'source.json'}, or start a new run"
+        )
+    changed = [name for name, text in now["core"].items() if text != then["core"].get(name)]
+    if changed := ["the reward"] * (now["reward"] != then["reward"]) + changed:
+        say(f"warning: {', '.join(changed)} changed after step {saved}. The run goes on, and source.json records both.")
 
 
 def own_bounds(config: Config) -> Settings:
@@ -87,7 +124,7 @@ def as_begun(record: Record, examples: list[Example]) -> list[Example]:
     return [replace(example, left_out=why.get(place, "")) for example, place in zip(examples, places, strict=True)]
 
 
-def check_resume(record: Record, setup: Setup, functions: Collection[str]) -> None:
+def check_resume(record: Record, setup: Setup, script: Script) -> None:
     config = setup.config
     now = every_setting(config)
     then = now | own_bounds(config) | record.settings  # a bound that the record leaves null is the algorithm's
@@ -95,8 +132,7 @@ def check_resume(record: Record, setup: Setup, functions: Collection[str]) -> No
     for key, value in placeless(now).items():
         if key not in FREE and value != fixed[key]:
             raise UserError(f"a resumed run cannot change {flag(key)} from {then[key]} to {now[key]}")
-    if missing := " and ".join(f"`{name}=`" for name in record.functions if name not in functions):
-        raise UserError(f"{record.run} began with its own {missing}; resume it from Python, with the same")
+    check_code(record, setup, script)
     differing = dict(unseen(setup).items() ^ record.unseen.items()) if record.unseen is not None else {}
     if name := record.changed_input(digests(setup, now)) or min(differing, default=None):
         raise UserError(f"{name} has changed since {record.run} began; restore it, or start a new run")

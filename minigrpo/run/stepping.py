@@ -1,12 +1,13 @@
 """The one loop of both stages, the warm start and GRPO: take a step, log it, and save, whatever ends the run."""
 
+import pickle
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
@@ -21,6 +22,7 @@ from . import checkpoint, log
 from .card import write_card
 from .exporting import export, is_stale, retire_figures
 from .log import Entry, Line
+from .script import Script
 from .stopping import Abandoned, Stop, how_to_restart, how_to_resume, stop_requests
 
 SAVE_SECONDS = 600
@@ -31,10 +33,11 @@ class Stage:
     unit: str  # what a message calls one of its steps
     folder: Path  # of its logs, its checkpoint and its model
     length: int
-    steps: Callable[[int], Iterator[Entry]]  # takes them, from this one on
+    steps: Callable[[int], Iterator[Entry]]  # takes them, from this one on. It may end before `length`
     rate_setting: str
     shown: Sequence[str]  # the metrics beside its progress bar
     trackers: Sequence[str] = ()
+    script: Script = field(default_factory=Script)
     held_out: Callable[[int], Line] = lambda step: {}  # measures to add to this step's metrics
     alerts: Callable[[list[Line]], Iterable[str]] = lambda history: ()
 
@@ -45,11 +48,25 @@ class Loop:
     def __init__(self, stage: Stage, setup: Setup, optimizer: Optimizer, record: Record) -> None:
         self.stage, self.setup, self.optimizer, self.record = stage, setup, optimizer, record
         self.done = self.saved = checkpoint.last_step(stage.folder)
+        self.last = stage.length
+        self.states: list[bytes] = []  # of the script, in each process, when step `done` ended
         if self.done:
-            checkpoint.restore(stage.folder, optimizer, record.stand_ins)
+            self.restore()
+        self.unsaved = stage.script.unsaved()
         self.updates = optimizer.updates  # when step `done` ended
         self.saved_at = time.monotonic()
         self.warned: set[str] = set()
+
+    def restore(self) -> None:
+        folder, script = self.stage.folder, self.stage.script
+        checkpoint.restore(folder, self.optimizer.state(moments=not script.optimizer), self.record.stand_ins)
+        self.optimizer.publish()
+        if script.optimizer:
+            self.optimizer.rule.load_state_dict(checkpoint.read_own(folder, self.done)["optimizer"])
+        if script.state is not None:
+            self.states = checkpoint.read_own(folder, self.done)["states"]
+            script.state.clear()
+            script.state.update(pickle.loads(self.states[processes.rank() % len(self.states)]))
 
     def run(self, command: Sequence[str]) -> bool:
         """False if a signal ended the run early. `command` is what the user is told to go on with."""
@@ -70,7 +87,7 @@ class Loop:
             self.fail(failure, command)
         # A signal in the last warm step must not begin GRPO. One in GRPO's last step has nothing left to stop.
         is_last_stage = self.stage.folder == self.record.run
-        finished = not failure and self.done == self.stage.length and (is_last_stage or not stopped)
+        finished = not failure and self.done == self.last and (is_last_stage or not stopped)
         if processes.leads() and not finished:
             say(f"stopped. {self.what_is_saved()} To continue: {how_to_resume(command, self.record.run)}")
         return finished
@@ -81,7 +98,12 @@ class Loop:
         for step in range(self.done + 1, self.stage.length + 1):
             started = time.monotonic()
             with stop.abandonable(self.is_whole):
-                entry = next(steps)
+                entry = next(steps, None)
+            if entry is None:
+                self.last = self.done
+                break
+            if self.stage.script.state is not None:  # a copy, since a step that fails will have changed it
+                self.states = processes.gather([self.stage.script.pickled_state()])
             try:
                 with stop.abandonable(lambda: True):
                     entry.metrics.update(self.stage.held_out(step) if write else {})
@@ -131,8 +153,13 @@ class Loop:
         retire_figures(self.stage.folder)
         for name in (log.SAMPLES, log.METRICS):  # they must never end before the checkpoint, whatever cuts the power
             flush(self.stage.folder / name)
-        checkpoint.save(self.stage.folder, self.optimizer, self.done)
+        own: dict[str, Any] = {"states": self.states} if self.states else {}
+        if self.stage.script.optimizer:
+            own["optimizer"] = self.optimizer.rule.state_dict()
+        checkpoint.save(self.stage.folder, self.optimizer.state(moments="optimizer" not in own), self.done, own)
         self.saved, self.saved_at = self.done, time.monotonic()
+        for name, _ in sorted(self.stage.script.unsaved().items() - self.unsaved.items()):
+            self.warn(f"`{name}` changes as the run goes, and a resume would lose that. Keep it in `state=`")
 
     def save_if_due(self, step_seconds: float) -> None:
         """Unasked, save if one more step would leave too long a gap, and there would still be room for the last."""

@@ -1,8 +1,9 @@
 """A whole run, from top to bottom: prepare, open the folder, warm start, GRPO, evaluate."""
 
 import gc
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from ..backend import processes
 from ..backend.files import read_lines
+from ..backend.optimizer import Rule
 from ..backend.setup import Setup
 from ..config import Config
 from ..errors import UserError, read_json, say
@@ -24,10 +26,11 @@ from .card import update_figures
 from .checkpoint import check_space, check_whole, last_step
 from .collecting import Collect
 from .folder import claim, locked, refuse_used
-from .grpo_stage import build_trainer, grpo_stage
+from .grpo_stage import build_trainer, grpo_stage, usual_rule, warm_reference
 from .log import METRICS, tracker_library
 from .prepare import prepare
 from .resuming import check_resume, write_record
+from .script import Script
 from .settings import Choices
 from .stepping import Loop
 from .warm import answered, warm_stage
@@ -40,45 +43,48 @@ def train(
     advantages: Advantages | None = None,
     loss: PolicyLoss | None = None,
     collect: Collect | None = None,
+    optimizer: Rule | None = None,
+    state: dict[Any, Any] | None = None,
+    options: dict[str, Any] | None = None,
     resume: bool = False,
     file: Path | None = None,
     command: Sequence[str] = (),
 ) -> Path:
     """Train, evaluate, and return the run's folder.
 
-    `task` stands in for `config.task`. `advantages` and `loss` replace those of the algorithm: grpo.py has their forms.
-    `collect` replaces `sample_and_score` of trainer.py. With `resume`, continue the run in `config.out`.
+    `task` stands in for `config.task`. The next six are the fields of `Script`, which says what each replaces.
+    With `resume`, continue the run in `config.out`.
     `file` is a YAML file of settings, which `config` beats. `command` is what the user is told to resume with.
     """
     if resume and not config.out:
         raise UserError("resuming needs `out`, the folder of the run")
-    given: dict[str, Any] = {"advantages": advantages, "loss": loss, "collect": collect}
-    functions = [name for name, function in given.items() if function]
+    script = Script(advantages, loss, collect, optimizer, state, options or {})
     earlier = read_record(Path(str(config.out))) if resume else None
     with ExitStack() as stack:
         if earlier and processes.leads():
             stack.enter_context(locked(earlier.run))
-        setup = prepare(Choices(config, file, earlier), "train", task)
+        setup = prepare(Choices(config, file, earlier), "train", task, script.defaults())
         config = setup.config
-        check_start(setup, earlier, functions)
+        script.take_options(config)
+        check_start(setup, earlier, script)
         evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
         warm_examples = answered(setup) if config.warm_start else []
 
         with processes.joined(torch.device(config.device)):
             if config.prompts_per_step < processes.count():
                 raise UserError(f"--prompts-per-step must be at least {processes.count()}, one for each process")
-            trainer = build_trainer(setup, **given)
-            opened = [open_folder(setup, earlier, functions, stack)] if processes.leads() else []
+            trainer = build_trainer(setup, script)
+            opened = [open_folder(setup, earlier, script, stack)] if processes.leads() else []
             (record,) = processes.gather(opened)  # the leader tells the others
             finished = True
             if config.warm_start:
+                trainer.optimizer.begin(usual_rule(setup), config.warm_learning_rate)
                 stage = warm_stage(setup, trainer.optimizer, warm_examples, record.run)
                 finished = Loop(stage, setup, trainer.optimizer, record).run(command)
-                trainer.optimizer.forget()
-                if trainer.reference is not None:  # make it the warm model: only the trained weights differ
-                    trainer.reference.load_state_dict(trainer.optimizer.weights, strict=False)
+                trainer.optimizer.begin(script.optimizer or usual_rule(setup), config.learning_rate)
+                trainer.load_reference = cache(partial(warm_reference, trainer.load_reference, setup, record))
             if finished:
-                stage = grpo_stage(setup, trainer, evaluation, record.run)
+                stage = grpo_stage(setup, trainer, script, evaluation, record.run)
                 finished = Loop(stage, setup, trainer.optimizer, record).run(command)
         del trainer, stage  # evaluation reads model/ back, and can use their memory
         gc.collect()
@@ -87,15 +93,18 @@ def train(
     return record.run
 
 
-def check_start(setup: Setup, earlier: Record | None, functions: Collection[str]) -> None:
+def check_start(setup: Setup, earlier: Record | None, script: Script) -> None:
     """All that can be refused before the model loads."""
     config = setup.config
     if not config.steps and not config.warm_start:
         raise UserError("--steps must be at least 1, unless there is a --warm-start")
+    if config.minibatches > config.prompts_per_step and not script.collect:
+        raise UserError(f"--minibatches {config.minibatches} needs as many groups; raise --prompts-per-step")
+    script.pickled_state()
     for name in config.trackers:
         tracker_library(name)
     if earlier:
-        check_resume(earlier, setup, functions)
+        check_resume(earlier, setup, script)
         for folder in (earlier.run / "warm", earlier.run):
             check_whole(folder)
         if (step := last_step(earlier.run)) > config.steps:
@@ -106,7 +115,7 @@ def check_start(setup: Setup, earlier: Record | None, functions: Collection[str]
         check_space(Path(config.out or "runs"), setup, on_the_way=False)
 
 
-def open_folder(setup: Setup, earlier: Record | None, functions: Collection[str], stack: ExitStack) -> Record:
+def open_folder(setup: Setup, earlier: Record | None, script: Script, stack: ExitStack) -> Record:
     """Write the run's record, and say what is about to happen. `stack` holds a new folder's lock."""
     run = earlier.run if earlier else claim(setup.config)
     if not earlier:
@@ -119,7 +128,7 @@ def open_folder(setup: Setup, earlier: Record | None, functions: Collection[str]
             f"warning: the number of processes was {earlier.processes}, and is now {processes.count()}. The prompts and"
             " the loss stay the same, but other completions are drawn than an unbroken run would have had."
         )
-    record = write_record(run, setup, functions, earlier)
+    record = write_record(run, setup, script, earlier)
     for message in briefing(setup, run):
         say(message)
     return record

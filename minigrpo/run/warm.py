@@ -1,7 +1,6 @@
 """The first stage, if there is one: supervised steps on the rows' right answers."""
 
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,11 +8,10 @@ from ..backend import processes
 from ..backend.device import clock
 from ..backend.optimizer import Optimizer, scheduled
 from ..backend.setup import Setup
-from ..batch import Ids, log_probs, pack
+from ..batch import log_probs, pack
 from ..errors import UserError
 from ..task import Example
 from ..task.order import examples_at
-from ..task.scoring import checked_scores
 from .log import Entry
 from .stepping import Stage
 
@@ -31,7 +29,7 @@ def warm_step(setup: Setup, optimizer: Optimizer, examples: list[Example], step:
     """The loss is the mean of -log policy over the tokens of the step's right answers."""
     c, policy, started = setup.config, optimizer.model, clock()
     chosen = examples_at(examples, step, c.warm_prompts_per_step, c.seed, c.prompts_per_topic)
-    pairs = [(example, right_answer(setup, example)) for example in chosen]
+    pairs = [(example, setup.right_answer(example)) for example in chosen]
     tokens = sum(len(answer) for _, answer in pairs)
     answers = [answer for _, answer in processes.share(pairs)]
     sequences = [setup.encode(example) + answer[:-1] for example, answer in processes.share(pairs)]
@@ -40,41 +38,18 @@ def warm_step(setup: Setup, optimizer: Optimizer, examples: list[Example], step:
         loss = -log_probs(policy, batch, answers, temperature=1).sum() / tokens
         loss.backward()
         losses.append(loss.item())
-    rate = scheduled(c.warm_learning_rate, min(c.warmup_steps, math.ceil(c.warm_start / 2)), c.warm_start, step)
-    grad_norm = optimizer.step(rate)
+    share = scheduled(min(c.warmup_steps, math.ceil(c.warm_start / 2)), c.warm_start, step)
+    grad_norm, rate = optimizer.step(share), share * c.warm_learning_rate
 
     metrics = {"step": step, "loss": sum(processes.gather(losses)), "grad_norm": grad_norm, "learning_rate": rate}
     samples = [{"step": step, "source": e.source, "prompt": e.text, "completion": setup.decode(a)} for e, a in pairs]
     return Entry(metrics | {"seconds": clock() - started}, samples)
 
 
-def after_opening(opening: str, answer: str) -> str:
-    """The answer, less its first words if the opening ends in them: "So: SELECT" and "select 1" give " 1"."""
-    opened, words = re.findall(r"\w+|\W", opening.lower()), re.findall(r"\w+|\W", answer)
-    for count in range(len(opened), 0, -1):
-        if opened[-count:] == [word.lower() for word in words[:count]]:
-            return "".join(words[count:])
-    return answer
-
-
-def right_answer(setup: Setup, example: Example) -> Ids:
-    """The example's right answer, as the sampler would draw it after the opening. Empty if there is none."""
-    if not (text := setup.task.right_answer(example)):
-        return []
-    opening = setup.config.answer_opening
-    rest = after_opening(opening, text)
-    if opening + rest != text:
-        alone, together = checked_scores(setup.task, [example] * 2, [text, opening + rest])
-        if alone.verdict == "correct" and together.verdict != "correct":
-            return []
-    ids = setup.tokenizer.continuation(rest)
-    return ids if setup.has_stop_text(ids) else ids + setup.tokenizer.closing(example.messages)
-
-
 def answered(setup: Setup) -> list[Example]:
     """The training examples that have a right answer, short enough for the model to give."""
     c = setup.config
-    if examples := [e for e in setup.splits["train"] if 0 < len(right_answer(setup, e)) <= c.max_new_tokens]:
+    if examples := [e for e in setup.splits["train"] if 0 < len(setup.right_answer(e)) <= c.max_new_tokens]:
         return examples
     opened = f" that can begin with {c.answer_opening!r} (--answer-opening)," if c.answer_opening else ""
     raise UserError(

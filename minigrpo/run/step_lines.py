@@ -1,0 +1,68 @@
+"""A step of GRPO -> its line of metrics.jsonl, and its lines of samples.jsonl."""
+
+from collections import Counter
+from itertools import cycle, islice
+from statistics import fmean, pstdev
+
+from ..backend.setup import Setup
+from ..task.scoring import means, top_answer_share
+from ..trainer import Group, Step
+from .log import Line
+
+
+def as_drawn(group: Group) -> Group:
+    """The policy's own work, which nothing that was replaced or supplied may bias.
+
+    Its completions stand in for those that were supplied, so that every group still counts the same.
+    """
+    group = group.first_drawn or group
+    rollouts = len(group.completions)
+    own = list(islice(cycle(r for r in range(rollouts) if r not in group.supplied), rollouts))
+    return Group(group.example, group.prompt, [group.completions[r] for r in own], [group.scores[r] for r in own])
+
+
+def flat_kind(group: Group) -> str | None:
+    if not group.flat:
+        return None
+    return "right" if all(score.right for score in group.scores) else "wrong" if all_wrong(group) else "other"
+
+
+def all_wrong(group: Group) -> bool:
+    return all(score.verdict and score.graded and not score.right for score in group.scores)
+
+
+def metrics(step: Step, setup: Setup, sampled_tokens: int) -> Line:
+    drawn = [group for group in map(as_drawn, step.groups) if group.scores]
+    scores = [score for group in drawn for score in group.scores]
+    kinds = Counter(map(flat_kind, step.groups))
+    own = step.metrics | {
+        "sampled_tokens": sampled_tokens,
+        "flat_share": fmean(group.flat for group in step.groups),
+        **{f"flat_{kind}_share": kinds[kind] / len(step.groups) for kind in ("right", "wrong", "other")},
+        "replaced_share": fmean(group.first_drawn is not None for group in step.groups),
+    }
+    if completions := [ids for group in drawn for ids in group.completions]:  # a step may only replay
+        verdicts = Counter(score.verdict for score in scores if score.verdict)
+        own |= {
+            "reward_std": pstdev([score.reward for score in scores if score.reward is not None] or [0.0]),
+            "all_wrong_share": fmean(map(all_wrong, drawn)),
+            "completion_length": fmean(map(len, completions)),
+            "cut_off_share": 1 - fmean(map(setup.ended, completions)),
+            "top_answer_share": top_answer_share(scores, [setup.decode(ids) for ids in completions]),
+            **{f"verdict/{verdict}": count / len(scores) for verdict, count in sorted(verdicts.items())},
+        }
+    tasks = {f"logged/{name}" if name in (*own, "step") else name: mean for name, mean in means(scores).items()}
+    return {"step": step.number, "reward": None} | tasks | own
+
+
+def samples(step: Step, setup: Setup) -> list[Line]:
+    lines = []
+    for g, group in enumerate(step.groups):
+        advantages = map(fmean, group.advantages) if group.advantages else step.advantages[g].tolist()
+        for r, (ids, score, advantage) in enumerate(zip(group.completions, group.scores, advantages, strict=True)):
+            own = {"step": step.number, "group": g, "source": group.example.source, "prompt": group.example.text}
+            own |= {"completion": setup.decode(ids), "reward": score.reward, "advantage": advantage}
+            own |= {"verdict": score.verdict, "reason": score.reason}
+            own |= {"supplied": True} if r in group.supplied else {}
+            lines.append(own | {f"logged/{name}" if name in own else name: v for name, v in score.extra.items()})
+    return lines
