@@ -23,7 +23,7 @@ from minigrpo.evidence.tables import aligned
 from .routes import Routes
 from .trials import HERE, ROOT, Arm, Trial, base_model, run_all, version
 
-SWEEP = (1 / 3, 1, 3)  # times plain GRPO's best rate
+SWEEP = (1 / 4, 1 / 2, 1, 2)  # times plain GRPO's best rate
 SWEEP_SEEDS = (1000, 1001)  # which no row of the table has
 
 PLAIN = Arm("plain GRPO")
@@ -47,7 +47,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Arm]]:
         "python -m benchmarks.testbed", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("scripts", metavar="SCRIPT", type=Path, nargs="*", help="one that ends in train_command(...)")
-    parser.add_argument("--sweep", action="store_true", help="give each row its best of three learning rates")
+    parser.add_argument("--sweep", action="store_true", help="give each row its best of four learning rates")
     parser.add_argument("--table", action="store_true", help="add every row of docs/testbed.md")
     parser.add_argument("--seeds", metavar="N", type=int, default=5, help="for each row (default: 5)")
     parser.add_argument("--jobs", metavar="N", type=int, default=2, help="runs at once, of one core each (default: 2)")
@@ -81,7 +81,7 @@ def held_out(trials: list[Trial], split: str, measure: str) -> float:
 
 def best_rates(homes: dict[Arm, Path], base: Path, jobs: int) -> dict[Arm, float]:
     """By accuracy on the validation trips."""
-    rates = [float(f"{factor * Routes.learning_rate:.1g}") for factor in SWEEP]
+    rates = [factor * Routes.learning_rate for factor in SWEEP]
     tried = {arm: [[Trial(arm, rate, seed, homes[arm]) for seed in SWEEP_SEEDS] for rate in rates] for arm in homes}
     run_all([trial for arm in homes for trials in tried[arm] for trial in trials], base, jobs, "sweep")
     table, best = [["on validation, at a rate of", *(f"{rate:g}" for rate in rates)]], {}
