@@ -8,7 +8,6 @@ so its tokens are read but not trained on. The script takes train.py's flags.
 
 from dataclasses import replace
 
-from minigrpo.backend import processes
 from minigrpo.backend.setup import Setup
 from minigrpo.cli import train_command
 from minigrpo.trainer import Group, Trainer, sample_and_score
@@ -38,7 +37,7 @@ def retry(setup: Setup, trainer: Trainer, group: Group, step: int, number: int) 
         trained[r] += [False] * len(feedback)
 
     # The model's second turn, which is scored alone. Its random numbers must not be those of another turn.
-    seed = (trainer.config.seed, step, processes.rank(), number + 1)
+    seed = trainer.seed_for(step, turn=number + 1)
     answers = trainer.sampler([group.prompt + completions[r] for r in failed], 1, seed)
     verdicts = trainer.score([group.example] * len(failed), answers)
     for r, [answer], [score] in zip(failed, answers, verdicts, strict=True):

@@ -35,9 +35,7 @@ class Group:
     # Only a `collect` of your own, or `resample`, gives these. The first three are [rollouts][tokens].
     trained: list[list[bool]] | None = None  # false for tokens that the model did not write, such as a tool's reply
     advantages: list[list[float]] | None = None  # in place of those that the rewards give
-    old: Sequence[list[float] | None] | None = (
-        None  # log-probabilities under whoever drew them; None for today's policy
-    )
+    old: Sequence[list[float] | None] | None = None  # log-probabilities under whoever drew them; None is the policy
     supplied: Collection[int] = ()  # the completions that the policy did not draw, which the log's measures leave out
     first_drawn: "Group | None" = None  # the group whose place this one took, and which the log measures
 
@@ -75,6 +73,10 @@ class MicroBatch:
     weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the update's completions * its length)
     given_old: Tensor  # [completions, tokens], from `Group.old`; NaN where today's policy drew the token
     reference: Callable[[], Tensor]  # [completions, tokens], log-probabilities, computed at most once
+
+    def old(self, sampling_policy: Tensor) -> Tensor:
+        """Log-probabilities under whoever drew each token: the policy before its updates, unless a group says."""
+        return torch.where(self.given_old.isnan(), sampling_policy, self.given_old) * self.mask
 
 
 @dataclass(frozen=True)
@@ -139,18 +141,17 @@ class Trainer:
         config, tally = self.config, Tally()
         cuts = np.array_split(range(len(groups)), min(config.minibatches, len(groups)))
         minibatches = [list(self.micro_batches([groups[g] for g in cut], advantages[cut])) for cut in cuts]
-        # `old` is under the policy that sampled, which the first update changes. The first minibatch gets it for free.
-        with torch.no_grad():
+        with torch.no_grad():  # the first update will change the policy that sampled
             later = [part for minibatch in minibatches[1:] for part in minibatch]
-            sampled = {part: self.predict(part).log_probs() for part in later}
+            old = {part: part.old(self.predict(part).log_probs()) for part in later}
 
         for minibatch in minibatches * config.updates_per_batch:
             for part in minibatch:
                 predictions = self.predict(part)
                 new = predictions.log_probs() * part.mask
-                sampled.setdefault(part, new.detach())
-                old = torch.where(part.given_old.isnan(), sampled[part], part.given_old) * part.mask
-                tokens = Tokens(new, old, part.mask, part.advantages, part.reference, predictions.entropy)
+                if part not in old:  # this is the first update, so the policy is still that one
+                    old[part] = part.old(new.detach())
+                tokens = Tokens(new, old[part], part.mask, part.advantages, part.reference, predictions.entropy)
                 loss, measures = grpo_loss(tokens, part.weights, config.beta, self.algorithm)
                 loss.backward()  # the micro-batches' gradients add up
                 tally.add(loss, measures, part.mask)

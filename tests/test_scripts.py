@@ -16,6 +16,7 @@ from minigrpo import UserError, cli, train
 from minigrpo.evidence import source
 from minigrpo.evidence.pooling import pooled
 from minigrpo.evidence.source import described
+from minigrpo.task.functions import RewardFunctions
 from minigrpo.task.user_code import import_file
 from minigrpo.trainer import sample_and_score
 
@@ -54,15 +55,15 @@ def test_the_schedule_scales_each_of_an_optimisers_rates(config):
 
 
 def test_a_state_is_saved_as_the_last_whole_step_left_it(config):
-    state, broken = {"steps": []}, [3]
+    state, mended = {"steps": []}, []
 
     def collect(setup, trainer, step):
         state["steps"].append(step)
-        return [] if step in broken else sample_and_score(trainer, step)
+        return [] if step == 3 and not mended else sample_and_score(trainer, step)
 
     with pytest.raises(UserError, match="saved after step 2"):
         train(config(), collect=collect, state=state)
-    broken.clear()
+    mended.append(True)
     train(config(), collect=collect, state=state, resume=True)
     assert state == {"steps": [1, 2, 3, 4]}
     with pytest.raises(UserError, match="its own `state=`"):
@@ -84,6 +85,9 @@ def test_memory_that_is_kept_outside_the_state_is_named(config, capsys):
 def test_a_state_that_cannot_be_saved_is_refused_at_once(config, tmp_path):
     with pytest.raises(UserError, match="pickle cannot save"):
         train(config(), state={"rule": lambda: 0})
+    history = []
+    with pytest.raises(UserError, match=r"use state\['seen'\] in place of `history`"):
+        train(config(), advantages=lambda rewards: history.append(0) or rewards, state={"seen": history})
     assert not (tmp_path / "run").exists()
 
 
@@ -99,9 +103,11 @@ def test_a_script_that_draws_from_the_global_generators_resumes_exactly(config, 
 
 def test_a_scripts_options_are_flags_that_the_run_records_and_keeps(commands, config, capsys, tmp_path):
     def run(*flags):
-        options = {"bonus": 0.5, "twice": False, "kind": "a"}
-        return cli.train_command(list(map(str, flags)), options=options), options
+        seen = {}
+        script = {"advantages": lambda rewards: seen.update(options) or rewards, "options": options}
+        return cli.train_command(list(map(str, flags)), **script), seen
 
+    options = {"bonus": 0.5, "twice": False, "kind": "a"}
     out, wanted = tmp_path / "run", {"bonus": 2.0, "twice": True, "kind": "a"}
     usual = [
         f"--{key}={value}".replace("_", "-", key.count("_"))
@@ -109,7 +115,7 @@ def test_a_scripts_options_are_flags_that_the_run_records_and_keeps(commands, co
         if value != {}
     ]
     assert run(*usual, "--bonus", 2, "--twice") == (0, wanted) and recorded(out)["options"] == wanted
-    assert run("--resume", out) == (0, wanted)
+    assert run("--resume", out, "--steps", 2) == (0, wanted) and options["bonus"] == 0.5
     assert run("--resume", out, "--bonus", 3)[0] == 2 and "cannot change --options" in capsys.readouterr().err
     assert run(*usual, "--bonus", "much")[0] == 2 and "--bonus must be a number" in capsys.readouterr().err
     assert "belongs to a script" in commands.train("--config", out / "config.yaml").err
@@ -117,28 +123,42 @@ def test_a_scripts_options_are_flags_that_the_run_records_and_keeps(commands, co
 
 
 IDEA = """
-import argparse, functools
-LEVELS, SEEN = [1, 2], []
-SCALE, KEY, seed = 2.0, "sk-secret", 0
+import argparse, dataclasses, enum, functools, re
+import numpy as np
+SCALE, KEY, SEEN, seed = 2.0, "sk-secret", [], 0
+if True:
+    LEVELS = {"first": [seed * 0 + 11], "header": "Bearer sk-secret"}
 ARGS = argparse.Namespace(shift=0.5, resume=False)
+Mode = enum.Enum("Mode", "soft hard")
+OTHERS = (Mode.soft, re.compile("a+"), np.float32(12), np.array([13]), {"by": lambda x: x - 14})
 
 @functools.cache
 def helper(x):
     return x + 1
 
-class Scaled:
-    def __init__(self, by):
-        self.by = by
-    def __call__(self, rewards):
-        return rewards * self.by
+def shifted(x, args):
+    return x + args.shift
 
-inner = functools.partial(Scaled(3))
+@dataclasses.dataclass(slots=True)
+class Scaled:
+    _WEIGHTS = [15]
+    by: list
+    unread: int
+    def __call__(self, rewards, more):
+        return rewards * self.by[0]
+
+def enclosing(held):
+    return lambda: held
+
+inner, closure = functools.partial(Scaled([3], 17), more={"a": 18}), enclosing([19])
 
 def idea(rewards, power=1):
-    # a comment
-    SEEN.append(seed := len(KEY))
-    return inner(rewards) ** power * SCALE * helper(LEVELS[0]) + ARGS.shift + seed
+    "A docstring."
+    SEEN.append(seed := (KEY, OTHERS, closure))  # a comment
+    return shifted(inner(rewards), ARGS) ** power * SCALE * helper(LEVELS["first"][0] + len(seed))
 """
+EDITS = ["2.0>2.5", "0.5>0.6", "x + 1>x + 2", "* self>/ self", "[3]>[4]", "r=1>r=2", "sk->pk-", ".soft>.hard", "a+>b+"]
+EDITS += [f"{number}>0" for number in (11, 12, 13, 14, 15, 18, 19)]
 
 
 def idea(tmp_path, old="", new=""):
@@ -148,9 +168,7 @@ def idea(tmp_path, old="", new=""):
     return import_file(path).idea
 
 
-@pytest.mark.parametrize(
-    "edit", ["2.0>2.5", "[1, 2]>[3, 2]", "0.5>0.6", "x + 1>x + 2", "* self>/ self", "(3)>(4)", "r=1>r=2", "sk->pk-"]
-)
+@pytest.mark.parametrize("edit", EDITS)
 def test_a_function_differs_if_anything_of_the_users_that_it_uses_does(tmp_path, edit):
     assert described(idea(tmp_path)) != described(idea(tmp_path, *edit.split(">")))
 
@@ -159,7 +177,7 @@ def test_a_function_is_the_same_whatever_else_its_file_does(tmp_path):
     first = idea(tmp_path)
     before = described(first)
     first(1)
-    edits = [("a comment", "\n"), ("resume=False", "resume=True"), ('", 0', '", 1'), ("", "")]
+    edits = [("a comment", "\n"), ("resume=False", "resume=True"), ("[], 0", "[], 1"), ("17", "0"), ("A doc", "")]
     assert all(described(other) == before for other in [first, *(idea(tmp_path, *edit) for edit in edits)])
     assert before["name"] == "idea" and "SCALE * helper" in before["source"] and "secret" not in before["source"]
 
@@ -179,11 +197,9 @@ def test_a_resume_with_another_function_is_refused(config, tmp_path):
 
 
 @pytest.fixture
-def edit_core(tmp_path, monkeypatch):
+def edit_core(monkeypatch):
     def edit():
-        copy = shutil.copytree(source.PACKAGE, tmp_path / "edited")
-        (copy / "sampler.py").write_text((copy / "sampler.py").read_text().replace("== 0", "<= 0"))
-        monkeypatch.setattr(source, "PACKAGE", copy)
+        monkeypatch.setitem(source.CORE, "sampler.py", source.CORE["sampler.py"].replace("== 0", "<= 0"))
 
     return edit
 
@@ -214,6 +230,29 @@ def test_runs_are_pooled_only_if_the_same_code_made_them(config, tmp_path, edit_
     pools = pooled(runs)
     assert [[run.seed for run in pool] for pool in pools.values()] == [[0, 1], [2], [3, 4], [5], [6]]
     assert list(pools)[1] == "named" and list(pooled([runs[0], runs[3]])) == ["own=default", "own=idea"]
+
+
+def test_runs_are_not_ranked_by_rewards_that_were_written_differently(commands, config, tmp_path):
+    def run(name, function):
+        short = config(task=None, data=[{"prompt": "a"}], eval_data=[{"prompt": "b"}], steps=1, eval_examples=1)
+        return train(replace(short, out=tmp_path / name), RewardFunctions(short, function))
+
+    once = run("once", lambda completions, **_: [1.0] * len(completions))
+    twice = run("twice", lambda completions, **_: [2.0] * len(completions))
+    assert "not ranked" in commands.eval(once, twice, "--out", tmp_path).out
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ({"advantages": lambda rewards: rewards.mean(-1)}, "rewards' shape"),
+        ({"loss": lambda tokens, *_: -tokens.policy}, "whether it was clipped"),
+        ({"loss": lambda tokens, *_: (-tokens.policy.sum(-1), tokens.mask)}, "each token's loss"),
+    ],
+)
+def test_a_function_that_returns_the_wrong_form_is_told_the_right_one(config, script, named):
+    with pytest.raises(UserError, match=named):
+        train(config(), **script)
 
 
 def test_a_setting_that_is_lacking_or_no_longer_known_breaks_no_comparison(commands, config, tmp_path):

@@ -21,7 +21,7 @@ from minigrpo.evidence.report import write_report
 from minigrpo.evidence.tables import aligned
 
 from .routes import Routes
-from .trials import HERE, ROOT, Arm, Trial, base_model, run_all, version
+from .trials import CODE, HERE, ROOT, Arm, Trial, base_model, run_all, version
 
 SWEEP = (1 / 4, 1 / 2, 1, 2)  # times plain GRPO's best rate
 SWEEP_SEEDS = (1000, 1001)  # which no row of the table has
@@ -71,8 +71,7 @@ def home(arm: Arm, out: Path) -> Path:
     name = re.sub(r"\W+", "-", arm.name).strip("-")[-60:]
     if arm not in TABLE:
         return Path(tempfile.mkdtemp(prefix=f"{name}-{time.strftime('%m%d-%H%M')}-", dir=out))
-    code = version(*(ROOT / "minigrpo").rglob("*.py"), *HERE.glob("*.py"), arm.script)
-    return out / f"{name}-{code}"
+    return out / f"{name}-{CODE}-{version(arm.script)}"
 
 
 def held_out(trials: list[Trial], split: str, measure: str) -> float:
@@ -95,6 +94,8 @@ def best_rates(homes: dict[Arm, Path], base: Path, jobs: int) -> dict[Arm, float
 
 def show(trials: dict[Arm, list[Trial]]) -> None:
     pools = {arm.name: [read_run(trial.folder) for trial in own] for arm, own in trials.items()}
+    for name in (name for name, runs in pools.items() if any(run.settings != runs[0].settings for run in runs)):
+        raise UserError(f"the runs of {name} differ in more than their seed. Was a file edited meanwhile? Run it again")
     (header, *rows), (title, *verdicts) = compared(pools, "test")
     table = [[header[0], "rate", "tokens", "seconds", "reward", *header[1:]]]
     for (name, *figures), own in zip(rows, trials.values(), strict=True):

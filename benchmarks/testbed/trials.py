@@ -55,6 +55,9 @@ class Trial:
         command += ["--precision", "fp32", *self.arm.flags, f"--label={self.arm.name}"]
         command += ["--learning-rate", self.rate, "--seed", self.seed, "--out", self.folder]
         python(f"{self.arm.name}, seed {self.seed},", command, OMP_NUM_THREADS="1")
+        if code_version() != CODE:
+            shutil.rmtree(self.folder, ignore_errors=True)  # or it would be kept as a run of the earlier code
+            raise UserError("minigrpo/ or the testbed was edited while it ran. Run it again")
         if not (self.folder / "eval.json").exists():
             raise UserError(f"{self.arm.name} left no figures. A script must end in `train_command(...)`, and evaluate")
         (self.folder / "checkpoint" / "state.safetensors").unlink()  # most of the folder, and quick to make again
@@ -70,6 +73,13 @@ def python(what: str, arguments: list[object], **variables: str) -> None:
 
 def version(*files: Path) -> str:
     return short_digest("".join(file.read_text(encoding="utf-8") for file in sorted(files)))[:8]
+
+
+def code_version() -> str:
+    return version(*(ROOT / "minigrpo").rglob("*.py"), *HERE.glob("*.py"))
+
+
+CODE = code_version()
 
 
 def base_model(out: Path) -> Path:

@@ -53,7 +53,8 @@ class Run:
         tasks = {Path(run.settings.get("task", "")).name for run in (self, other)}
         if len(tasks) > 1 or "reward.correct" in differing or self.measure(section) != other.measure(section):
             return False
-        if self.measure(section) == "reward" and any(key.startswith("reward.") for key in differing):
+        rewritten = len({run.settings.get("source.reward") for run in (self, other)} - {"unknown", None}) > 1
+        if self.measure(section) == "reward" and (rewritten or any(key.startswith("reward.") for key in differing)):
             return False
         ours, theirs = self.rows(section), other.rows(section)
         if [line["prompt"] for line in ours] == [line["prompt"] for line in theirs]:

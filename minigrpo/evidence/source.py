@@ -1,32 +1,39 @@
 """The code that makes a run's figures, as text: the algorithm's files, the reward, and a script's functions.
 
-A function is known by its own source and by what it uses of the user's code, and not by its whole file. So a script may
-change its seed, its comments or `resume=True`, and still be the same algorithm.
+A function is known by its own source and by what it uses of the user's code and values, and not by its whole file. So a
+script may change its seed, its comments or `resume=True`, and still be the same algorithm.
 """
 
 import ast
 import dis
 import hashlib
 import inspect
+import json
+import math
+import re
 import sys
-from collections.abc import Collection, Iterator, Set
+from collections import deque
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
-from functools import partial
+from enum import Enum
+from functools import cached_property, partial
+from numbers import Number
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from ..task import Task, user_code
 
-PACKAGE = Path(__file__).parent.parent
-CORE = ["trainer.py", "grpo.py", "sampler.py", "model.py", "batch.py"]
-CORE += ["backend/fast_sampler.py", "backend/optimizer.py", "backend/adapters.py"]  # these wrap the five in every run
+Pairs = list[tuple[str, Any]]  # values, each with the name by which code reaches it
 
-Pairs = Iterator[tuple[str, Any]]
+FILES = ["trainer.py", "grpo.py", "sampler.py", "model.py", "batch.py"]
+FILES += ["backend/fast_sampler.py", "backend/optimizer.py", "backend/adapters.py"]  # these wrap the five in every run
+# Read now, as they are imported: the user may be editing them for the next run while this one loads its data.
+CORE = {name: (Path(__file__).parent.parent / name).read_text(encoding="utf-8") for name in FILES}
 
-
-def core_source() -> dict[str, str]:
-    return {name: (PACKAGE / name).read_text(encoding="utf-8") for name in CORE}
+TASK_DEFAULTS = ("recipe", "learning_rate", "fp32_learning_rate", "cpu_prompts_per_step")
+CONTAINERS = (dict, list, set, deque)
+FILLING: dict[int, object] = {}  # containers that were empty when first seen: logs and caches, which are no settings
 
 
 def short_digest(text: str) -> str:
@@ -45,62 +52,65 @@ def reward_source(task: Task) -> list[dict[str, str]]:
     return sources
 
 
-def described(function: Any) -> dict[str, str]:
+def described(function: Any, unless: Sequence[object] = ()) -> dict[str, str]:
+    """Its name and its source, which leaves out the values in `unless`."""
     named = function.func if isinstance(function, partial) else function
-    name = getattr(named, "__name__", type(named).__name__)
-    return {"name": name, "source": "\n".join(line for pair in reached(name, function) for line in as_text(*pair))}
+    name = named.__name__ if inspect.isroutine(named) or isinstance(named, type) else type(named).__name__
+    return {"name": name, "source": "\n".join(filter(None, (as_text(*p) for p in reached(name, function, unless))))}
 
 
-def is_users(value: Any) -> bool:
-    """Whether this function, class or module is neither minigrpo's nor an installed library's."""
-    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or "builtins"
-    if isinstance(value, FunctionType):  # a library's decorator copies `__module__` from what it wraps
-        name = value.__globals__.get("__name__", name)
-    if name.startswith(f"{user_code.__name__}."):
-        return True
-    file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
-    installed = "site-packages" in file.parts or "dist-packages" in file.parts
-    return name.partition(".")[0] not in ("minigrpo", *sys.stdlib_module_names) and not installed
+def reached(name: str, value: Any, unless: Sequence[object] = ()) -> Pairs:
+    """The value and all that it uses. Of an object or a module, that is the attributes which any of that code reads."""
+    attributes: set[str] = set()
+    while True:
+        pairs = list(walk(name, value, attributes, {id(other) for other in unless if other is not None}))
+        functions = [function for _, function in pairs if isinstance(function, FunctionType) and is_users(function)]
+        read = {key for function in functions for key in named_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD")}
+        if read <= attributes:
+            return pairs
+        attributes |= read
 
 
-def is_constant(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(is_constant, value))
-    return value is None or isinstance(value, int | float | str)
-
-
-def is_container(value: Any) -> bool:
-    return isinstance(value, Collection) and not is_constant(value)
-
-
-def reached(name: str, value: Any, attributes: Set[str] = frozenset(), above: Set[int] = frozenset()) -> Pairs:
-    """The value and all that it uses, by name. Of an object or a module, that is the `attributes` that code names."""
-    if callable(value) and not isinstance(value, type):
+def walk(name: str, value: Any, attributes: Set[str], seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, staticmethod | classmethod):
+        value = value.__func__
+    if inspect.isroutine(value):  # a library's decorator is seen through
         value = inspect.unwrap(value, stop=lambda wrapper: isinstance(wrapper, FunctionType) and is_users(wrapper))
-    if id(value) in above or (inspect.ismodule(value) and not is_users(value)):
-        return
-    yield name, value
-    parts: dict[str, Any] = {}
+    if is_constant(value):
+        yield name, value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        yield name, value
+        for key, part in parts_of(name, value, attributes).items():
+            yield from walk(key, part, attributes, seen)
+
+
+def parts_of(name: str, value: Any, attributes: Set[str]) -> dict[str, Any]:
     if isinstance(value, partial):
-        given = {str(n): argument for n, argument in enumerate(value.args)} | value.keywords
-        parts = {name: value.func} | {f"{name}({key})": tuple(v) if type(v) is list else v for key, v in given.items()}
-    elif inspect.ismethod(value):
-        parts = {name: value.__self__}
-    elif isinstance(value, FunctionType) and is_users(value):
-        parts, attributes = used_by(value), named_in(value.__code__, "LOAD_ATTR", "LOAD_METHOD")
-    elif isinstance(value, type) and is_users(value):
-        members = {key: getattr(v, "fget", getattr(v, "__func__", v)) for key, v in vars(value).items()}
-        parts = {f"{name}.{key}": v for key, v in members.items() if inspect.isfunction(v) or key[0] != "_"}
-        parts |= {base.__name__: base for base in value.__bases__ if is_users(base)}
-    else:
-        if is_users(kind := type(value)):
-            parts[kind.__name__] = kind
-            methods = inspect.getmembers(kind, inspect.isfunction)
-            attributes = attributes | {key for _, method in methods for key in method.__code__.co_names}
-        own = getattr(value, "__dict__", {})
-        parts |= {f"{name}.{key}": own[key] for key in sorted(own.keys() & attributes)}
-    for key, part in parts.items():
-        yield from reached(key, part, attributes, above | {id(value)})
+        return {name: value.func, f"{name}.args": value.args, f"{name}.keywords": value.keywords}
+    if isinstance(value, MethodType):
+        return {name: value.__self__}
+    if isinstance(value, property | cached_property):
+        return {name: value.fget if isinstance(value, property) else value.func}
+    if isinstance(value, (*CONTAINERS, tuple)):
+        if is_filling(value) or as_json(value) or isinstance(value, set):
+            return {}
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {f"{name}[{key if is_constant(key) else n}]": item for n, (key, item) in enumerate(items)}
+    if (isinstance(value, FunctionType | type) or inspect.ismodule(value)) and not is_users(value):
+        return {}
+    if isinstance(value, FunctionType):
+        return used_by(value)
+    if isinstance(value, type):
+        # What a task gives as defaults is among the run's settings, and the other dunders are mostly generated.
+        keys = [key for key in vars(value) if key[:2] != "__" or key in ("__init__", "__post_init__", "__call__")]
+        keys = [key for key in keys if not (issubclass(value, Task) and key in TASK_DEFAULTS)]
+        members = {f"{name}.{key}": vars(value)[key] for key in keys}
+        return members | {base.__name__: base for base in value.__bases__ if is_users(base)}
+    kind = type(value)
+    held = {*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())}
+    parts = {f"{name}.{key}": getattr(value, key, None) for key in sorted(held & {*attributes})}
+    return parts | ({kind.__name__: kind} if is_users(kind) else {})
 
 
 def used_by(function: FunctionType) -> dict[str, Any]:
@@ -114,37 +124,64 @@ def used_by(function: FunctionType) -> dict[str, Any]:
     return used | (function.__kwdefaults__ or {})
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    for step in dis.get_instructions(code):
-        yield from instructions(step.argval) if inspect.iscode(step.argval) else [step]
+def is_users(value: Any) -> bool:
+    """Whether this function, class or module is neither minigrpo's nor an installed library's."""
+    name = value.__name__ if inspect.ismodule(value) else value.__module__ or "builtins"
+    if isinstance(value, FunctionType):  # a library's decorator copies `__module__` from what it wraps
+        name = value.__globals__.get("__name__", name)
+    if name.startswith(f"{user_code.__name__}."):
+        return True
+    file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    installed = "site-packages" in file.parts or "dist-packages" in file.parts
+    return name.partition(".")[0] not in ("minigrpo", *sys.stdlib_module_names) and not installed
 
 
-def named_in(code: CodeType, *operations: str) -> set[str]:
-    return {step.argval for step in instructions(code) if step.opname in operations}
+def is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return value is None or isinstance(value, Number | str | bytes | range | Enum | re.Pattern)
 
 
-def as_text(name: str, value: Any) -> list[str]:
-    if is_constant(value):
-        has_text = not set(repr(value)).isdisjoint("'\"")  # it may be a secret, such as a key from the environment
-        return [f"{name} = <text {short_digest(repr(value))}>" if has_text else f"{name} = {value!r}"]
+def is_filling(container: Any) -> bool:
+    if not container:
+        FILLING[id(container)] = container
+    return id(container) in FILLING
+
+
+def as_json(value: Any) -> str:
+    """Empty unless it is plain data."""
+    with suppress(TypeError, ValueError):
+        return json.dumps(sorted(value) if isinstance(value, set | frozenset) else value)
+    return ""
+
+
+def as_text(name: str, value: Any) -> str:
+    """Text is given by its digest, since it may be a secret, such as a key from the environment."""
     if isinstance(value, FunctionType) and is_users(value):
-        return source_of(value)
-    is_named = isinstance(value, FunctionType | BuiltinFunctionType | MethodType | type)
-    return [f"{name} = {value.__qualname__}"] if is_named else []
+        return source_of(value.__code__)
+    if isinstance(value, FunctionType | BuiltinFunctionType | MethodType | type):
+        return f"{name} = {value.__qualname__}"
+    if is_constant(value):
+        text = repr(value)
+    elif hasattr(type(value), "__array__") and hasattr(type(value), "tolist"):
+        text = repr(value.tolist() if math.prod(value.shape) <= 10_000 else tuple(value.shape))
+    elif isinstance(value, (*CONTAINERS, tuple, frozenset)) and not is_filling(value):
+        text = as_json(value)
+    else:
+        text = ""
+    is_shown = len(text) <= 80 and "'" not in text and '"' not in text
+    return text and f"{name} = {text if is_shown else f'<{short_digest(text)}>'}"
 
 
-def source_of(function: FunctionType) -> list[str]:
-    """Without comments. A list, dict or array that it uses may be filling up, so it counts as its module wrote it."""
-    code = function.__code__
-    try:
-        module = ast.parse("".join(inspect.findsource(code)[0]))
-    except (OSError, SyntaxError):
-        module = ast.Module([], [])
-    nodes = [node for node in ast.walk(module) if defines(node, code)]
-    if not nodes:  # at a prompt, or under `python -c`
-        return [" ".join(f"{step.opname}({step.argrepr})" for step in instructions(code))]
-    containers = {name for name, value in used_by(function).items() if is_container(value)}
-    return list(map(ast.unparse, nodes + [node for node in module.body if assigned(node) & containers]))
+def source_of(code: CodeType) -> str:
+    """Without comments or docstring. At a prompt, or under `python -c`, there is only the bytecode."""
+    nodes: list[Any] = []
+    with suppress(OSError, SyntaxError):
+        nodes = [node for node in ast.walk(ast.parse("".join(inspect.findsource(code)[0]))) if defines(node, code)]
+    for node in nodes:
+        if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return "\n".join(map(ast.unparse, nodes)) or " ".join(f"{s.opname}({s.argrepr})" for s in instructions(code))
 
 
 def defines(node: ast.AST, code: CodeType) -> bool:
@@ -155,6 +192,10 @@ def defines(node: ast.AST, code: CodeType) -> bool:
     return False
 
 
-def assigned(node: ast.stmt) -> set[str]:
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
-    return {name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)}
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for step in dis.get_instructions(code):
+        yield from instructions(step.argval) if inspect.iscode(step.argval) else [step]
+
+
+def named_in(code: CodeType, *operations: str) -> set[str]:
+    return {step.argval for step in instructions(code) if step.opname in operations}

@@ -24,7 +24,7 @@ from . import checkpoint
 from .alerts import alerts
 from .collecting import step_groups
 from .log import METRICS, Entry, Line
-from .script import Script
+from .script import Script, checked_advantages, checked_loss
 from .step_lines import metrics, samples
 from .stepping import Stage
 
@@ -32,8 +32,10 @@ from .stepping import Stage
 def build_trainer(setup: Setup, script: Script = Script()) -> Trainer:  # noqa: B008
     c = setup.config
     algorithm = replace(ALGORITHMS[c.algorithm], clip_low=c.clip_low, clip_high=c.clip_high)
-    algorithm = replace(algorithm, advantages=script.advantages or algorithm.advantages)
-    algorithm = replace(algorithm, policy_loss=script.loss or algorithm.policy_loss)
+    if script.advantages:
+        algorithm = replace(algorithm, advantages=partial(checked_advantages, script.advantages))
+    if script.loss:
+        algorithm = replace(algorithm, policy_loss=partial(checked_loss, script.loss))
     base = cache(setup.load_base)
     if c.beta:  # before step 1 has left gaps in the heap
         base()

@@ -16,7 +16,7 @@ from ..backend.setup import Setup
 from ..config import Config, Settings, every_setting, flag, rows_folder
 from ..errors import UserError, say
 from ..evidence.record import FORMAT, WATCHING, Record, fingerprint
-from ..evidence.source import core_source, reward_source
+from ..evidence.source import CORE, reward_source
 from ..grpo import ALGORITHMS
 from ..task import Example
 from .checkpoint import last_step
@@ -52,7 +52,7 @@ def write_record(run: Path, setup: Setup, script: Script, earlier: Record | None
 
 
 def code(setup: Setup, script: Script) -> dict[str, Any]:
-    return {"functions": script.sources(), "reward": reward_source(setup.task), "core": core_source()}
+    return {"functions": script.sources, "reward": reward_source(setup.task), "core": CORE}
 
 
 def write_sources(run: Path, now: dict[str, Any], earlier: list[dict[str, Any]], saved: int) -> None:

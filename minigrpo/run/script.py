@@ -2,23 +2,25 @@
 
 import pickle
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..backend.optimizer import Rule
 from ..config import Config, Settings, convert, flag
 from ..errors import UserError, unknown
-from ..evidence.source import described, is_constant, is_container, reached
-from ..grpo import Advantages, PolicyLoss
+from ..evidence.source import Pairs, described, is_constant, reached
+from ..grpo import Advantages, PolicyLoss, Tokens
 from .collecting import Collect
 
 FUNCTIONS = ("advantages", "loss", "collect", "optimizer")
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+CHANGEABLE = (Collection, Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,25 @@ class Script:
         """Those that it gives, and that a resume must give too."""
         return [name for name in (*FUNCTIONS, "state") if getattr(self, name) is not None]
 
+    def functions(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in FUNCTIONS if name in self.parts()}
+
+    @cached_property
     def sources(self) -> dict[str, dict[str, str]]:
-        return {name: described(getattr(self, name)) for name in FUNCTIONS if name in self.parts()}
+        return {name: described(function, [self.state, self.options]) for name, function in self.functions().items()}
+
+    def used(self) -> Pairs:
+        """What its functions use, other than through `state` and `options`."""
+        functions = self.functions().items()
+        return [pair for name, function in functions for pair in reached(name, function, [self.state, self.options])]
+
+    def check(self) -> None:
+        """Before anything loads, which also fixes `sources` while the files are still those that were imported."""
+        self.sources  # noqa: B018
+        self.pickled_state()
+        keys = {id(value): key for key, value in (self.state or {}).items() if not is_constant(value)}
+        for name, key in ((name, keys[id(value)]) for name, value in self.used() if id(value) in keys):
+            raise UserError(f"a resume replaces what `state` holds, so use state[{key!r}] in place of `{name}`")
 
     def defaults(self) -> Settings:
         """A loss may have a gradient where there is no advantage, so no recipe takes the flat groups from it."""
@@ -60,14 +79,11 @@ class Script:
 
     def unsaved(self) -> dict[str, int]:
         """A hash of each value that its functions use, outside `state`. If one changes, a resume would lose that."""
-        saved = {id(self.state), *map(id, (self.state or {}).values())}
         hashes = {}
-        for part in (part for part in FUNCTIONS if part in self.parts()):
-            for name, value in reached(part, getattr(self, part)):
-                is_data = is_constant(value) or is_container(value) or isinstance(value, GENERATORS)
-                if is_data and (is_constant(value) or id(value) not in saved):
-                    with suppress(Exception):  # pickle cannot read everything
-                        hashes[name] = hash(pickle.dumps(value))
+        for name, value in self.used():
+            if is_constant(value) or isinstance(value, CHANGEABLE):
+                with suppress(Exception):  # pickle cannot read everything
+                    hashes[name] = hash(pickle.dumps(value))
         return hashes
 
     def seed_generators(self, seed: Sequence[int]) -> None:
@@ -77,3 +93,18 @@ class Script:
             random.seed(number)
             np.random.seed(number)
             torch.manual_seed(number)
+
+
+def checked_advantages(advantages: Advantages, rewards: Tensor) -> Tensor:
+    result = advantages(rewards)
+    if not isinstance(result, Tensor) or result.shape != rewards.shape:
+        raise UserError(f"`advantages` must return a tensor of the rewards' shape, {[*rewards.shape]}")
+    return result
+
+
+def checked_loss(loss: PolicyLoss, tokens: Tokens, low: float, high: float) -> Any:
+    """A lone tensor would be unpacked by its rows, and one of [completions] would be taken for [tokens]."""
+    result = loss(tokens, low, high)
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3) or result[0].ndim == 1:
+        raise UserError("`loss` must return each token's loss, as [completions, tokens], and whether it was clipped")
+    return result

@@ -59,8 +59,10 @@ def train(
     if resume and not config.out:
         raise UserError("resuming needs `out`, the folder of the run")
     script = Script(advantages, loss, collect, optimizer, state, options or {})
+    script.check()
     earlier = read_record(Path(str(config.out))) if resume else None
     with ExitStack() as stack:
+        stack.callback(script.options.update, dict(script.options))  # the next run has the same defaults
         if earlier and processes.leads():
             stack.enter_context(locked(earlier.run))
         setup = prepare(Choices(config, file, earlier), "train", task, script.defaults())
@@ -100,7 +102,6 @@ def check_start(setup: Setup, earlier: Record | None, script: Script) -> None:
         raise UserError("--steps must be at least 1, unless there is a --warm-start")
     if config.minibatches > config.prompts_per_step and not script.collect:
         raise UserError(f"--minibatches {config.minibatches} needs as many groups; raise --prompts-per-step")
-    script.pickled_state()
     for name in config.trackers:
         tracker_library(name)
     if earlier:
