@@ -52,16 +52,6 @@ class Group:
         return (self.old and self.old[r]) or [nan] * len(self.completions[r])
 
 
-def token_advantages(groups: list[Group], advantages: Tensor) -> list[list[list[float]]]:
-    """[groups][rollouts][tokens]; or [groups][rollouts][1], unless some group brings its own."""
-    if not any(group.advantages for group in groups):
-        return advantages[:, :, None].tolist()
-    return [
-        group.advantages or [[value] * len(ids) for value, ids in zip(siblings, group.completions, strict=True)]
-        for group, siblings in zip(groups, advantages.tolist(), strict=True)
-    ]
-
-
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
     """As many completions as fit in memory at once, with all that the loss needs to know about them."""
@@ -220,3 +210,13 @@ class Trainer:
         """Random draws follow from the step, so a resumed run makes the same ones. Each `turn` within it has others."""
         seed = (self.config.seed, step, processes.rank())
         return (*seed, turn) if turn else seed
+
+
+def token_advantages(groups: list[Group], advantages: Tensor) -> list[list[list[float]]]:
+    """[groups][rollouts][tokens]; or [groups][rollouts][1], unless some group brings its own."""
+    if not any(group.advantages for group in groups):
+        return advantages[:, :, None].tolist()
+    return [
+        group.advantages or [[value] * len(ids) for value, ids in zip(siblings, group.completions, strict=True)]
+        for group, siblings in zip(groups, advantages.tolist(), strict=True)
+    ]

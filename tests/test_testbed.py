@@ -38,7 +38,7 @@ def commands_run(monkeypatch):
     """The testbed at a fraction of its size, in this process. Gives the commands that it would have started."""
     started, supervised = [], base.supervised
 
-    def python(what, arguments, **variables):
+    def python(what, arguments, quiet=True):
         started.append(arguments := list(map(str, arguments)))
         if arguments[0] == "-m":
             base.write_base(base.Path(arguments[-1]))

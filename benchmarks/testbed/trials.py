@@ -18,7 +18,9 @@ from minigrpo.evidence.source import short_digest
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])])}
+PATHS = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+# With more threads the figures would depend on their number, and any other load would slow them many times over.
+ENVIRONMENT = os.environ | {"PYTHONPATH": PATHS, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Trial:
         command = [self.arm.script, "--task", HERE / "routes.py", "--model", base, "--device", "cpu"]
         command += ["--precision", "fp32", *self.arm.flags, f"--label={self.arm.name}"]
         command += ["--learning-rate", self.rate, "--seed", self.seed, "--out", self.folder]
-        python(f"{self.arm.name}, seed {self.seed},", command, OMP_NUM_THREADS="1")
+        python(f"{self.arm.name}, seed {self.seed},", command)
         if code_version() != CODE:
             shutil.rmtree(self.folder, ignore_errors=True)  # or it would be kept as a run of the earlier code
             raise UserError("minigrpo/ or the testbed was edited while it ran. Run it again")
@@ -63,12 +65,12 @@ class Trial:
         (self.folder / "checkpoint" / "state.safetensors").unlink()  # most of the folder, and quick to make again
 
 
-def python(what: str, arguments: list[object], **variables: str) -> None:
+def python(what: str, arguments: list[object], quiet: bool = True) -> None:
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=ENVIRONMENT | variables, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=quiet, text=True, errors="replace")
     if done.returncode:
-        said = [line for line in done.stderr.splitlines() if line and "step/s" not in line]
-        raise UserError("\n".join([f"{what} failed. It ended with:", *said[-15:]]))
+        said = [line for line in (done.stderr or "").splitlines() if line and "step/s" not in line]
+        raise UserError("\n".join([f"{what} failed.", *said[-15:]]))
 
 
 def version(*files: Path) -> str:
@@ -86,9 +88,9 @@ def base_model(out: Path) -> Path:
     """It is made once."""
     folder = out / f"base-{version(HERE / 'base.py', HERE / 'routes.py')}"
     if not folder.exists():
-        say("making the base model, which takes a minute or two the first time")
+        say("making the base model, in two supervised stages, which takes about two minutes the first time")
         with tempfile.TemporaryDirectory(dir=out) as draft:
-            python("the base model", ["-m", "benchmarks.testbed.base", Path(draft, "base")])
+            python("the base model", ["-m", "benchmarks.testbed.base", Path(draft, "base")], quiet=False)
             Path(draft, "base", "model").rename(folder)
     return folder
 
