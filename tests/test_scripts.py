@@ -54,7 +54,7 @@ def test_the_schedule_scales_each_of_an_optimisers_rates(config):
     assert [group["lr"] for group in made[-1].param_groups] == pytest.approx([0.0075, 0.0025])
 
 
-def test_a_state_is_saved_as_the_last_whole_step_left_it(config):
+def test_a_state_is_saved_as_the_last_whole_step_left_it(config, monkeypatch):
     state, mended = {"steps": []}, []
 
     def collect(setup, trainer, step):
@@ -68,6 +68,9 @@ def test_a_state_is_saved_as_the_last_whole_step_left_it(config):
     assert state == {"steps": [1, 2, 3, 4]}
     with pytest.raises(UserError, match="its own `state=`"):
         train(config(), collect=collect, resume=True)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="with 1 of them"):
+        train(config(), collect=collect, state=state, resume=True)
 
 
 def test_memory_that_is_kept_outside_the_state_is_named(config, capsys):

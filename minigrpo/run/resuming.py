@@ -72,6 +72,8 @@ def check_code(record: Record, setup: Setup, script: Script) -> None:
         return
     if added := " and ".join(f"`{name}=`" for name in script.parts() if name not in record.functions):
         raise UserError(f"{run} began with no {added} of its own; resume it without, or start a new run")
+    if script.state is not None and record.processes != int(os.environ.get("WORLD_SIZE", 1)):
+        raise UserError(f"each process has its own `state`, so resume {run} with {record.processes} of them, as before")
     then: dict[str, Any] = next((version for version in reversed(record.sources) if version["step"] <= saved), {})
     if "core" not in then:
         say(f"warning: {run} recorded no source, so nothing shows whether its code has changed. It goes on.")

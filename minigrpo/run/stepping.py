@@ -65,8 +65,6 @@ class Loop:
             self.optimizer.rule.load_state_dict(checkpoint.read_own(folder, self.done)["optimizer"])
         if script.state is not None:
             self.states = checkpoint.read_own(folder, self.done)["states"]
-            if len(self.states) != processes.count():
-                raise UserError(f"each process has its own `state`, so resume with {len(self.states)}, as before")
             script.state.clear()
             script.state.update(pickle.loads(self.states[processes.rank()]))
 
