@@ -15,7 +15,7 @@ def test_a_way_is_right_if_it_follows_roads_to_the_goal_and_a_shorter_one_earns_
     way = routes.shortest(start, goal)
     answers = [way, [way[0], start, *way], way[1:], way[:-1], [], ["to", *way]]
     scores = [routes.judge(start, goal, answer) for answer in answers]
-    assert [score.reward for score in scores] == pytest.approx([1, 0.5 + 0.5 * 4 / 6, 0, 0, 0, 0])
+    assert [score.reward for score in scores] == pytest.approx([1, (2 + 4 / 6) / 3, 0, 1 / 3, 0, 0])
     assert [score.right for score in scores] == [True, True, False, False, False, False]
 
 
@@ -27,7 +27,7 @@ def test_the_task_passes_its_audit_and_no_held_out_trip_is_taught(commands):
 
 def test_guides_take_a_shortest_way_and_travellers_lose_the_longer_ones():
     examples = random.Random(0).choices(routes.Routes(Config()).splits()["train"], k=500)
-    for knowing, least, most in [(base.GUIDES, 1, 1), (base.TRAVELLERS, 0.3, 0.6)]:
+    for knowing, least, most in [(base.GUIDES, 1, 1), (base.TRAVELLERS, 0.5, 0.75)]:
         teachers = base.Teachers(knowing)
         scores = teachers.score(examples, list(map(teachers.right_answer, examples)))
         assert least <= sum(score.reward for score in scores) / 500 <= most

@@ -27,18 +27,20 @@ SWEEP = (1 / 4, 1 / 2, 1, 2)  # times plain GRPO's best rate
 SWEEP_SEEDS = (1000, 1001)  # which no row of the table has
 
 PLAIN = Arm("plain GRPO")
-IDEAS = ("maxrl", "high_entropy", "entropy_bonus", "redraw", "right_answer", "replay", "lion")
+# Each with its share of plain GRPO's rate
+IDEAS = {"maxrl": 1, "high_entropy": 0.5, "entropy_bonus": 1, "redraw": 1, "right_answer": 1, "replay": 1, "lion": 2}
 TABLE = [
     PLAIN,
     Arm("other seeds", flags=("--seed", "100", "--learning-rate", str(Routes.learning_rate))),
     Arm("a tenth of the rate", flags=("--learning-rate", f"{Routes.learning_rate / 10:g}")),
-    Arm("no baseline", HERE / "no_baseline.py"),
-    *(Arm(name, flags=("--algorithm", name)) for name in ("dr_grpo", "dapo")),
+    Arm("no baseline", HERE / "no_baseline.py", share_of_rate=0.5),
+    Arm("dr_grpo", flags=("--algorithm", "dr_grpo"), share_of_rate=0.5),
+    Arm("dapo", flags=("--algorithm", "dapo")),
     *(
-        Arm(f"{name}, 4 minibatches", flags=("--algorithm", name, "--minibatches", "4"))
+        Arm(f"{name}, 4 minibatches", flags=("--algorithm", name, "--minibatches", "4"), share_of_rate=0.5)
         for name in ("grpo", "gspo", "cispo")
     ),
-    *(Arm(f"{name}.py", ROOT / "examples" / f"{name}.py") for name in IDEAS),
+    *(Arm(f"{name}.py", ROOT / "examples" / f"{name}.py", share_of_rate=share) for name, share in IDEAS.items()),
 ]
 
 
@@ -111,7 +113,7 @@ def main(argv: list[str]) -> None:
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     base, homes = base_model(out), {arm: home(arm, out) for arm in arms}
-    rates = {arm: float(arm.given("--learning-rate") or Routes.learning_rate) for arm in arms}
+    rates = {arm: float(arm.given("--learning-rate") or arm.share_of_rate * Routes.learning_rate) for arm in arms}
     free = {arm: homes[arm] for arm in arms if not arm.given("--learning-rate")}
     if options.sweep:
         rates |= best_rates(free, base, options.jobs)

@@ -92,10 +92,13 @@ class Routes(Task):
 
 
 def judge(start: str, goal: str, way: list[str]) -> Score:
-    """Half the reward is for arriving, and half for the way's length."""
+    """A third of the reward is for keeping to the roads, a third for arriving, and a third for the way's length.
+
+    The first is like a real task's points for form. Without them, a reward needs no baseline: 0 is already a good one.
+    """
     for town, following in pairwise([start, *way]):
         if following not in ROADS[town]:
             return Score(0.0, "wrong", f"there is no road from {town} to {following}")
     if way[-1:] != [goal]:
-        return Score(0.0, "wrong", f"it does not end in {goal}")
-    return Score(0.5 + 0.5 * DISTANCES[start][goal] / len(way), "correct")
+        return Score(bool(way) / 3, "wrong", f"it does not end in {goal}")
+    return Score((2 + DISTANCES[start][goal] / len(way)) / 3, "correct")

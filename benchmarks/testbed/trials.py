@@ -30,6 +30,7 @@ class Arm:
     name: str
     script: Path = ROOT / "train.py"
     flags: tuple[str, ...] = ()
+    share_of_rate: float = 1  # of plain GRPO's, unless a sweep or a flag chooses
 
     def given(self, flag: str) -> str | None:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
