@@ -30,6 +30,7 @@ class Workload:
     rollouts: int = 8
     beta: float = 0.04
     lora_rank: int = 0
+    compile: bool = False
 
     def texts(self) -> list[str]:
         """Random letters, a token each. Unlike real prompts, they have no opening in common for minigrpo to share."""
@@ -77,6 +78,7 @@ def run_minigrpo(w: Workload) -> Timing:
         max_new_tokens=w.new_tokens,
         beta=w.beta,
         lora_rank=w.lora_rank,
+        compile=w.compile,
         eval_examples=0,
     )
     setup = prepare(Choices(config), "train", RandomReward(w.texts()))

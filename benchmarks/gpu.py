@@ -47,13 +47,15 @@ def learns(device: str) -> bool:
     return fmean(rewards[-5:]) > 0.8
 
 
-def time_a_step(model: Path, device: str, prompts: int, lengths: tuple[int, int], rank: int) -> None:
-    workload = Workload(model, device, best_precision(torch.device(device)), prompts, *lengths, 4, lora_rank=rank)
+def time_a_step(model: Path, device: str, prompts: int, lengths: tuple[int, int], rank: int, compile: bool) -> None:
+    precision = best_precision(torch.device(device))
+    workload = Workload(model, device, precision, prompts, *lengths, 4, lora_rank=rank, compile=compile)
     timing, floor = alone(run_minigrpo, workload), sum(alone(floor_seconds, workload))
     step = median(timing.steps[1:])
     print(
-        f"{prompts} x 8 in {workload.precision}, rank {rank}: {step:.3g} s a step ({median(timing.sampling[1:]):.3g} s"
-        f" sampling), {step / floor:.1f} times the floor; peak {timing.peak_bytes / 1e9:.1f} GB,"
+        f"{prompts} x 8 in {precision}, rank {rank}{', compiled' * compile}: {step:.3g} s a step"
+        f" ({median(timing.sampling[1:]):.3g} s sampling, {timing.steps[0]:.3g} s the first),"
+        f" {step / floor:.1f} times the floor; peak {timing.peak_bytes / 1e9:.1f} GB,"
         f" estimated {timing.estimated_bytes / 1e9:.1f}",
         flush=True,
     )
@@ -71,8 +73,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         model = alone(write_random_model, Path(scratch))
         passed += [alone(graph_agrees, model, "cuda", LENGTHS["sql"]), alone(learns, "cuda")]
-        for rank in (32, 0):
-            time_a_step(model, "cuda", 16, LENGTHS["sql"], rank)
+        for rank, compile in [(32, False), (0, False), (32, True)]:
+            time_a_step(model, "cuda", 16, LENGTHS["sql"], rank, compile)
     return int(not all(passed))
 
 

@@ -39,10 +39,11 @@ def write_tokenizer(folder: Path, words: list[str]) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
 
 
-def write_random_model(folder: Path) -> Path:
+def write_random_model(folder: Path, **shape: int) -> Path:
+    config = CONFIG | shape
     words = ["<end>", *string.ascii_lowercase]
-    write_tokenizer(folder, words + [f"w{n}" for n in range(len(words), VOCABULARY)])
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    write_tokenizer(folder, words + [f"w{n}" for n in range(len(words), shape.get("vocab_size", VOCABULARY))])
+    (folder / "config.json").write_text(json.dumps(config))
     weights = {name: weight.detach() for name, weight in Model(read_architecture(folder)).named_parameters()}
     torch.nn.init.normal_(weights["embedding.weight"], std=0.02)
     save_model(weights, folder, folder / "random")

@@ -43,12 +43,13 @@ def unstacked(self: Attention, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor
 
 
 def every_pair(self: batch.Predictions) -> Tensor:
-    hidden, targets = self.hidden[self.pair_of_token], self.distinct_targets[self.pair_of_token]
+    pairs = self.targets.pair_of[self.targets.pair_of > 0] - 1
+    hidden, targets = self.hidden[pairs], self.targets.tokens[pairs]
     return batch.head_log_probs(self.model, hidden, targets, self.temperature)
 
 
 def all_recomputed(self: batch.Predictions) -> Tensor:
-    arguments = (self.model, self.hidden, self.distinct_targets, self.temperature)
+    arguments = (self.model, self.hidden, self.targets.tokens, self.temperature)
     return checkpoint(batch.head_log_probs, *arguments, use_reentrant=False)
 
 

@@ -17,16 +17,19 @@ and the whole mask is "i sees j when j <= i < end[j]". Values and gradients are 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from .model import Model
 
 Ids = list[int]  # a sequence of tokens
+Indices = NDArray[np.int64]  # on the host
 
 ATTENTION_PARITY = 2048  # the row length at which a token's attention takes about as long as the rest of its work
 HEAD_CHUNK = 1024  # tokens whose logits exist at one time
@@ -38,28 +41,42 @@ class Tree:
 
     tokens: Ids = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # 0 while a later sequence may continue the slot
     paths: dict[int, list[int]] = field(default_factory=dict)  # a sequence's index -> the slots of its tokens
-    last: list[int] = field(default_factory=list)  # the latest path
+    last_sequence: Ids = field(default_factory=list)
+    last_path: list[int] = field(default_factory=list)
 
     def shared(self, sequence: Ids) -> int:
-        """How many of the sequence's first tokens are already here. In sorted order, the latest path has the most."""
-        count = 0
-        while count < min(len(sequence), len(self.last)) and sequence[count] == self.tokens[self.last[count]]:
-            count += 1
-        return count
+        """How many of the sequence's first tokens are already here. In sorted order, the last one has the most."""
+        for count, (ours, theirs) in enumerate(zip(self.last_sequence, sequence, strict=False)):
+            if ours != theirs:
+                return count
+        return len(self.last_sequence)
 
     def add(self, index: int, sequence: Ids, shared: int) -> None:
-        """Branch off the latest path after its first `shared` tokens."""
-        path = self.last[:shared]
-        for position in range(shared, len(sequence)):
-            path.append(len(self.tokens))
-            self.tokens.append(sequence[position])
-            self.positions.append(position)
-            self.ends.append(0)
-        for slot in path:
-            self.ends[slot] = len(self.tokens)
-        self.last = self.paths[index] = path
+        """Branch off the last path after its first `shared` tokens."""
+        self.close(self.last_path[shared:])
+        start, new = len(self.tokens), sequence[shared:]
+        self.tokens += new
+        self.positions += range(shared, len(sequence))
+        self.ends += [0] * len(new)
+        self.paths[index] = [*self.last_path[:shared], *range(start, len(self.tokens))]
+        self.last_sequence, self.last_path = sequence, self.paths[index]
+
+    def close(self, slots: list[int]) -> None:
+        """Nothing more will continue these."""
+        end = len(self.tokens)
+        for slot in slots:
+            self.ends[slot] = end
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What a batch must predict. Completions that begin alike ask for the same token at the same place: one pair."""
+
+    places: Tensor  # [pairs]
+    tokens: Tensor  # [pairs]
+    pair_of: Tensor  # [completions, tokens], counted from 1, and 0 in padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +86,7 @@ class Batch:
     tokens: Tensor  # [rows, slots]
     positions: Tensor  # [rows, slots]
     ends: Tensor  # [rows, slots], 0 in padding
-    paths: dict[int, Tensor]  # a sequence's index -> the places of its tokens
+    paths: dict[int, Indices]  # a sequence's index -> the places of its tokens
 
     @property
     def mask(self) -> Tensor:
@@ -78,9 +95,39 @@ class Batch:
         i = j[:, None]
         return (j == i) | ((j < i) & (i < self.ends[:, None, :]))
 
-    def places(self, completions: Sequence[Ids]) -> Tensor:
-        """Where each token of this batch's completions is predicted, one completion after another."""
-        return torch.cat([path[-len(completions[index]) :] for index, path in self.paths.items()])
+    def targets(self, completions: Sequence[Ids]) -> Targets:
+        """The batch holds `prompt + completion[:-1]`, since a token is predicted at the place of the one before it."""
+        own, device = [completions[index] for index in self.paths], self.tokens.device
+        places = [path[-len(ids) :] for path, ids in zip(self.paths.values(), own, strict=True)]
+        pair_places, pair_tokens, pair_of_token = distinct_pairs(np.concatenate(places), np.concatenate(own))
+        by_completion = np.split(pair_of_token + 1, np.cumsum([len(ids) for ids in own[:-1]], dtype=int))
+        return Targets(
+            upload(pair_places, device), upload(pair_tokens, device), padded(by_completion, device, np.int64)
+        )
+
+
+def distinct_pairs(firsts: Indices, seconds: Indices) -> tuple[Indices, Indices, Indices]:
+    """The firsts and the seconds of the distinct pairs, and which of those each given pair is.
+
+    Each pair is spelt as one number, since numbers sort a hundred times as fast as rows do.
+    """
+    base = seconds.max() + 1
+    distinct, which = np.unique(firsts * base + seconds, return_inverse=True)
+    return distinct // base, distinct % base, which
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """As a tensor on the device. A GPU copies from pinned memory in its own time, so the host need not wait for it."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def padded(rows: Sequence[Any], device: torch.device, kind: type = np.float32, width: int = 0) -> Tensor:
+    """Rows of numbers -> [rows, at least `width`] on the device, padded with 0."""
+    grid: NDArray[Any] = np.zeros((len(rows), max(width, *map(len, rows))), kind)
+    for number, row in enumerate(rows):
+        grid[number, : len(row)] = row
+    return upload(grid, device)
 
 
 def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> list[Batch]:
@@ -88,9 +135,13 @@ def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> l
     rows: list[Tree] = []
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index]):
         sequence = sequences[index]
-        if not rows or needs_new_row(rows[-1], sequence, token_budget):
+        shared = rows[-1].shared(sequence) if rows else 0
+        if not rows or needs_new_row(rows[-1], sequence, shared, token_budget):
             rows.append(Tree())
-        rows[-1].add(index, sequence, rows[-1].shared(sequence))
+            shared = 0
+        rows[-1].add(index, sequence, shared)
+    for row in rows:
+        row.close(row.last_path)
 
     rows.sort(key=lambda row: len(row.tokens), reverse=True)  # neighbours of like length need little padding
     batches = []
@@ -101,13 +152,13 @@ def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> l
     return batches
 
 
-def needs_new_row(row: Tree, sequence: Ids, token_budget: int) -> bool:
+def needs_new_row(row: Tree, sequence: Ids, shared: int, token_budget: int) -> bool:
     """Whether the row is full, or so long that its attention costs more than repeating the shared tokens would."""
 
     def cost(length: int) -> float:
         return length + length**2 / ATTENTION_PARITY
 
-    length, shared = len(row.tokens), row.shared(sequence)
+    length = len(row.tokens)
     grown = length + len(sequence) - shared
     if grown == length:  # the row already holds all of it
         return False
@@ -120,46 +171,26 @@ def stack(rows: list[Tree], device: torch.device) -> Batch:
     """Pad the rows to one length. On CUDA it is a multiple of 8, or attention would copy the mask in every layer."""
     slots = max(len(row.tokens) for row in rows)
     slots += -slots % 8 if device.type == "cuda" else 0
-
-    def grid(lists: list[list[int]]) -> Tensor:
-        return torch.tensor([values + [0] * (slots - len(values)) for values in lists], device=device)
-
-    paths: dict[int, Tensor] = {}
+    paths: dict[int, Indices] = {}
     for number, row in enumerate(rows):
-        paths |= {index: number * slots + torch.tensor(path) for index, path in row.paths.items()}
-    tokens = grid([row.tokens for row in rows])
-    positions = grid([row.positions for row in rows])
-    ends = grid([row.ends for row in rows])
+        paths |= {index: number * slots + np.array(path, np.int64) for index, path in row.paths.items()}
+    tokens = padded([row.tokens for row in rows], device, np.int64, slots)
+    positions = padded([row.positions for row in rows], device, np.int64, slots)
+    ends = padded([row.ends for row in rows], device, np.int64, slots)
     return Batch(tokens, positions, ends, paths)
 
 
-def padded(rows: Sequence[Sequence[float]], device: torch.device) -> Tensor:
-    """A value for each token of each completion -> [completions, tokens], padded with 0."""
-    longest = max(map(len, rows))
-    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], dtype=torch.float32, device=device)
-
-
 class Predictions:
-    """One pass of a model over a batch, read at its completions' tokens.
+    """One pass of a model over a batch. Results are [completions, tokens], in the order of its paths, padded with 0."""
 
-    The batch holds `prompt + completion[:-1]`, since each token is predicted at the place of the one before it.
-    Results are [completions, tokens], in the order of `batch.paths`, and padded with 0.
-    """
-
-    def __init__(self, model: Model, batch: Batch, completions: Sequence[Ids], temperature: float) -> None:
-        self.model, self.temperature = model, temperature
-        self.lengths = [len(completions[index]) for index in batch.paths]
-        targets = torch.tensor([token for index in batch.paths for token in completions[index]])
-        # Completions that begin alike ask for the same target at the same place, so each such pair is computed once.
-        pairs = torch.stack([batch.places(completions), targets], dim=1)  # [all the completions' tokens, 2]
-        distinct, self.pair_of_token = pairs.unique(dim=0, return_inverse=True)  # each token's row of `distinct`
-        places, self.distinct_targets = distinct.to(model.device).unbind(dim=1)
+    def __init__(self, model: Model, batch: Batch, targets: Targets, temperature: float) -> None:
+        self.model, self.targets, self.temperature = model, targets, temperature
         hidden = model(batch.tokens, batch.positions, batch.mask).flatten(0, 1)  # [places, width]
-        self.hidden = hidden.index_select(0, places)  # [distinct pairs, width]
+        self.hidden = hidden.index_select(0, targets.places)  # [pairs, width]
 
     def log_probs(self) -> Tensor:
         """log p(token | all before it)."""
-        return self.by_completion(head_log_probs(self.model, self.hidden, self.distinct_targets, self.temperature))
+        return self.by_completion(head_log_probs(self.model, self.hidden, self.targets.tokens, self.temperature))
 
     def entropy(self) -> Tensor:
         """The entropy of the model's distribution at each token."""
@@ -171,13 +202,13 @@ class Predictions:
         return self.by_completion(in_chunks(of_chunk, self.hidden))
 
     def by_completion(self, values: Tensor) -> Tensor:
-        """[distinct pairs] -> [completions, tokens]."""
-        by_token = values.index_select(0, self.pair_of_token.to(values.device))
-        return pad_sequence(list(by_token.split(self.lengths)), batch_first=True)
+        """[pairs] -> [completions, tokens]."""
+        pair_of = self.targets.pair_of
+        return F.pad(values, (1, 0)).index_select(0, pair_of.flatten()).view_as(pair_of)
 
 
 def log_probs(model: Model, batch: Batch, completions: Sequence[Ids], temperature: float) -> Tensor:
-    return Predictions(model, batch, completions, temperature).log_probs()
+    return Predictions(model, batch, batch.targets(completions), temperature).log_probs()
 
 
 def head_log_probs(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:

@@ -66,7 +66,7 @@ def rope_frequencies(arch: Architecture) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (a, b) of channels i and i + head_width/2 to (a cos - b sin, b cos + a sin)."""
     a, b = x.chunk(2, dim=-1)
-    return torch.cat([torch.addcmul(a * cos, -b, sin), torch.addcmul(b * cos, a, sin)], dim=-1)
+    return torch.addcmul(x * cos, torch.cat([b, a], dim=-1), sin)  # the first half of `sin` is negated
 
 
 class Attention(nn.Module):
@@ -134,6 +134,7 @@ class Model(nn.Module):
         x = self.embedding(tokens) * self.arch.embedding_scale
         angles = positions[:, None, :, None] * self.frequencies.to(x.device)  # [rows, 1, tokens, head_width/2]
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)  # as `rotate` takes them
         bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)  # the mask, as a term of the attention scores
         sharers = self.arch.heads // self.arch.kv_heads
         bias = bias[:, None].repeat(1, 1, sharers, 1)  # [rows, 1, sharers * tokens, slots], as Attention stacks them

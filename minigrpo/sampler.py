@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Ids, pack
+from .batch import Ids, pack, upload
 from .model import Cache, Model
 
 Completions = list[Ids]  # those of one group
@@ -63,10 +63,8 @@ class GroupSampler:
         return [completions[start : start + rollouts] for start in range(0, len(completions), rollouts)]
 
     def until_stop(self, ids: Ids) -> Ids:
-        for length, token in enumerate(ids, start=1):
-            if token in self.stop_ids:
-                return ids[:length]
-        return ids
+        stops = [ids.index(stop) for stop in self.stop_ids if stop in ids]
+        return ids[: min(stops) + 1] if stops else ids
 
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         state = self.allocate(len(prompts), rollouts, longest_prompt=max(map(len, prompts)))
@@ -78,15 +76,15 @@ class GroupSampler:
     def prefill(self, state: State, prompts: Sequence[Ids], seed: Sequence[int]) -> None:
         """Start `state` afresh: cache the prompts, and draw the first tokens."""
         hidden = self.cache_prompts(state, prompts)
-        lengths = torch.tensor([[len(prompt)] for prompt in prompts])  # [groups, 1]
-        in_prompt = torch.arange(state.owner.shape[1]) < lengths  # [groups, slots]
-        state.owner.copy_(torch.where(in_prompt, PROMPT, NOBODY))
-        state.position.copy_(lengths)
+        lengths = np.array([[len(prompt)] for prompt in prompts])  # [groups, 1]
+        in_prompt = np.arange(state.owner.shape[1]) < lengths  # [groups, slots]
+        state.owner.copy_(upload(np.where(in_prompt, PROMPT, NOBODY), hidden.device))
+        state.position.copy_(upload(lengths, hidden.device))
         state.cursor.fill_(int(lengths.max()))
         state.time.zero_()
         state.finished.zero_()
         noise = 1 - np.random.default_rng(seed).random(state.noise.shape, np.float32)
-        state.noise.copy_(torch.from_numpy(noise))
+        state.noise.copy_(upload(noise, hidden.device))
         self.draw(state, hidden[:, None])
 
     def cache_prompts(self, state: State, prompts: Sequence[Ids]) -> Tensor:
@@ -99,7 +97,7 @@ class GroupSampler:
             hidden = model(batch.tokens, batch.positions, batch.mask, cache).flatten(0, 1)  # [places, width]
             entries = cache.entries.transpose(2, 3).flatten(3, 4)  # [layers, 2, kv_heads, places, head_width]
             for group, places in batch.paths.items():  # copy each prompt out of its tree
-                state.cache[:, :, group, :, : len(places)] = entries.index_select(3, places.to(model.device))
+                state.cache[:, :, group, :, : len(places)] = entries.index_select(3, upload(places, model.device))
                 last_hidden[group] = hidden[int(places[-1])]
         return torch.stack([last_hidden[group] for group in range(len(prompts))])  # [groups, width]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from .backend import processes
 from .backend.meters import Tally
 from .backend.optimizer import Optimizer
-from .batch import Batch, Ids, Predictions, log_probs, pack, padded
+from .batch import Batch, Ids, Predictions, Targets, pack, padded, upload
 from .config import Config
 from .grpo import Algorithm, Tokens, grpo_loss
 from .model import Model
@@ -57,8 +57,8 @@ class MicroBatch:
     """As many completions as fit in memory at once, with all that the loss needs to know about them."""
 
     batch: Batch  # their tokens and their prompts', as the model reads them
-    all_completions: list[Ids]  # all that the update learns from; `batch` knows which are its own
-    mask: Tensor  # [completions, tokens], for its own: true for the tokens that the loss counts
+    targets: Targets
+    mask: Tensor  # [completions, tokens], true for the tokens that the loss counts
     advantages: Tensor  # [completions, 1], or [completions, tokens]
     weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the update's completions * its length)
     given_old: Tensor  # [completions, tokens], from `Group.old`; NaN where today's policy drew the token
@@ -150,7 +150,7 @@ class Trainer:
         return tally.means()
 
     def predict(self, part: MicroBatch) -> Predictions:
-        return Predictions(self.policy, part.batch, part.all_completions, self.config.temperature)
+        return Predictions(self.policy, part.batch, part.targets, self.config.temperature)
 
     def micro_batches(self, groups: list[Group], advantages: Tensor) -> Iterator[MicroBatch]:
         """Cut one update's completions into parts of about `token_budget` tokens."""
@@ -158,7 +158,7 @@ class Trainer:
         trained = [self.trained_tokens(group) for group in groups]  # [groups][rollouts][tokens]
         lengths = torch.tensor([int(sum(tokens)) for siblings in trained for tokens in siblings])
         # The weights are fixed for the whole update, so that the loss does not depend on the cut.
-        weights = self.algorithm.weights(lengths, config.max_new_tokens).reshape(advantages.shape).tolist()
+        weights = self.algorithm.weights(lengths, config.max_new_tokens).reshape(advantages.shape).numpy()
         by_token = token_advantages(groups, advantages)
 
         kept = [(g, r) for g in self.worth_learning(groups, by_token) for r in range(advantages.shape[1])]
@@ -168,21 +168,23 @@ class Trainer:
 
         for batch in pack(sequences, config.token_budget, device):
             members = [kept[index] for index in batch.paths]
-            reference = cache(partial(self.reference_log_probs, batch, completions))
+            targets = batch.targets(completions)
+            reference = cache(partial(self.reference_log_probs, batch, targets))
             if config.beta:  # now, while the policy's pass takes no memory
                 reference()
             yield MicroBatch(
                 batch,
-                completions,
-                mask=padded([trained[g][r] for g, r in members], device).bool(),
+                targets,
+                mask=padded([trained[g][r] for g, r in members], device, bool),
                 advantages=padded([by_token[g][r] for g, r in members], device),
-                weights=torch.tensor([weights[g][r] for g, r in members], device=device),
+                weights=upload(np.array([weights[g, r] for g, r in members]), device),
                 given_old=padded([groups[g].given_old(r) for g, r in members], device),
                 reference=reference,
             )
 
-    def reference_log_probs(self, batch: Batch, completions: list[Ids]) -> Tensor:
-        return log_probs(self.reference, batch, completions, self.config.temperature)  # frozen, so with no gradient
+    def reference_log_probs(self, batch: Batch, targets: Targets) -> Tensor:
+        """It is frozen, so this records no gradient."""
+        return Predictions(self.reference, batch, targets, self.config.temperature).log_probs()
 
     def trained_tokens(self, group: Group) -> list[list[bool]]:
         """For each completion, which tokens the loss counts. The stop token is one: the model must learn to end."""

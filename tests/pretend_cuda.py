@@ -1,7 +1,8 @@
 """Runs the CUDA path on a CPU: `with pretend_cuda(): train(...)`.
 
 Tensors stay on the CPU, but each remembers the device that it was meant for. Mixing the two raises, in the backward
-pass too, and so does anything that a CUDA graph cannot record. No CUDA kernel is tested.
+pass too, and so does anything that a CUDA graph cannot record. No CUDA kernel is tested. It also counts what is
+slow on a real GPU: each time that the host waits for it, each graph, and the operations in one.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -36,7 +37,11 @@ class Gpu(TorchDispatchMode):
     """Checks each operation, and records those of a graph."""
 
     tape = None
-    graphs = 0
+    graphs = waits = operations = operations_in_graph = 0
+
+    def wait(self, what):
+        self.forbid_in_graph(what)
+        self.waits += 1
 
     def forbid_in_graph(self, what):
         if self.tape is not None:
@@ -46,11 +51,12 @@ class Gpu(TorchDispatchMode):
         kwargs, operation = kwargs or {}, function.overloadpacket
         places = {place(t) for t in tensors((args, kwargs)) if t.dim() or place(t) == "cuda"} - {None}
         if len(places) > 1:
-            self.forbid_in_graph(f"{function} reads the host")
+            self.wait(f"{function} reads the host")
             if not (operation is aten.copy_ or (operation in INDEXING and place(args[0]) == "cuda")):
                 raise RuntimeError(f"{function} mixes host and device tensors")
         if operation in READS or (operation in INDEXING and any(t.dtype == torch.bool for t in tensors(args[1]))):
-            self.forbid_in_graph(f"{function} reads back")
+            (self.wait if "cuda" in places else self.forbid_in_graph)(f"{function} reads back")
+        self.operations += not function.is_view and operation is not aten._unsafe_view
         result = function(*args, **kwargs)
         for tensor in tensors(result):
             if place(tensor) is None and places:
@@ -63,11 +69,13 @@ class Gpu(TorchDispatchMode):
         """The replay runs the recorded operations on the recorded memory, and no Python."""
         step()
         self.tape = tape = []
+        before = self.operations
         try:
             step()
         finally:
             self.tape = None
         self.graphs += 1
+        self.operations_in_graph = self.operations - before
 
         def replay():
             with torch._C.DisableTorchFunction(), _disable_current_modes():
@@ -93,7 +101,17 @@ class Devices(TorchFunctionMode):
             device, dtype, *_ = target
             if device.type != (place(args[0]) or "cpu"):
                 self.gpu.forbid_in_graph("a copy between host and device")
+                self.gpu.waits += not (target[2] and getattr(args[0], "pinned", False))
             return mark(args[0].to(dtype or args[0].dtype, copy=device.type != place(args[0])), device.type)
+        if function is Tensor.pin_memory:
+            (copy := mark(args[0].clone(), "cpu")).pinned = True
+            return copy
+        if function is torch.nn.functional.rms_norm:  # one kernel on a GPU
+            before, result = self.gpu.operations, function(*args, **kwargs)
+            self.gpu.operations = before + 1
+            return result
+        if function in (Tensor.cpu, Tensor.tolist, Tensor.new_tensor):
+            self.gpu.waits += place(args[0]) == "cuda"
         if function is Tensor.cpu:
             return mark(args[0].clone(), "cpu")
         if function is Tensor.numpy and place(args[0]) == "cuda":
@@ -103,18 +121,20 @@ class Devices(TorchFunctionMode):
         if function in (torch.device, torch._C._nn._parse_to):
             return function(*args, **kwargs)
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
+            self.gpu.waits += function is torch.tensor
             return mark(function(*args, **kwargs | {"device": "cpu"}), "cuda")
         result = function(*args, **kwargs)
         return mark(result, "cpu") if isinstance(result, Tensor) and not tensors((args, kwargs)) else result
 
 
 @contextmanager
-def pretend_cuda(free_bytes=80e9):
+def pretend_cuda(free_bytes=80e9, has_bf16=True):
     gpu = Gpu()
     with ExitStack() as stack:
         stack.enter_context(patch("minigrpo.run.prepare.choose_device", lambda name: torch.device("cuda")))
         stack.enter_context(patch("minigrpo.backend.memory.free_memory", lambda device: free_bytes))
         stack.enter_context(patch("minigrpo.backend.fast_sampler.cuda_graph", gpu.cuda_graph))
+        stack.enter_context(patch("torch.cuda.is_bf16_supported", lambda including_emulation: has_bf16))
         stack.enter_context(gpu)
         stack.enter_context(Devices(gpu))
         yield gpu

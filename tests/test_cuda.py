@@ -118,5 +118,5 @@ def test_the_gpu_benchmarks_checks_pass_on_the_pretended_gpu(tiny):
     from benchmarks.gpu import graph_agrees, learns
 
     with pretend_cuda() as gpu:
-        assert graph_agrees(tiny, "cuda", (8, 4)) and gpu.graphs == 1
+        assert graph_agrees(tiny, "cuda", (8, 4)) and gpu.graphs > 0
     assert learns("cpu")

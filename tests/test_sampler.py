@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.fast_sampler import FastSampler
+from minigrpo.backend.graphs import LENGTHS
 from minigrpo.backend.huggingface import load_model
 from minigrpo.sampler import GroupSampler
 
@@ -102,7 +103,7 @@ def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, 
     fixed.decode_eager = fixed.decode_graph
     for seed, prompts in enumerate([PROMPTS[:3], PROMPTS[2:], PROMPTS[1:4]]):
         assert fixed(prompts, 4, [seed]) == eager(prompts, 4, [seed])
-    assert len(captures) == 1
+    assert len(captures) == LENGTHS
 
 
 @cuda

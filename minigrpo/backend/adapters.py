@@ -31,7 +31,10 @@ class Adapter(nn.Module):
         self.b = nn.Parameter(self.a.new_zeros(outputs, rank))  # so that training starts at the base model
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.frozen(x) + F.linear(F.linear(x, self.a), self.b)
+        if x.is_cpu:
+            return self.frozen(x) + F.linear(F.linear(x, self.a), self.b)
+        rows = x.flatten(0, -2)  # a GPU adds as it multiplies, and so saves a launch
+        return self.frozen(rows).addmm_(F.linear(rows, self.a), self.b.T).unflatten(0, x.shape[:-1])
 
 
 def adapted(base: Model, rank: int, seed: int = 0) -> Model:

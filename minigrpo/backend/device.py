@@ -1,6 +1,7 @@
 """The choice of device and precision, a clock that waits for a GPU, and CUDA graphs."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ import torch
 from ..errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+OLDER_CARDS = "https://download.pytorch.org/whl/cu126"  # has kernels for the GTX 10xx and the V100
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -20,8 +22,33 @@ def choose_device(name: str | None) -> torch.device:
     if not present.get(kind) or index not in ("", *indices):
         raise UserError(f"--device {name} is not available; this machine has {', '.join(filter(present.get, present))}")
     if kind == "cuda":
-        torch.cuda.set_device(int(index or os.environ.get("LOCAL_RANK", "0")))
+        processes, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if index and processes > 1:
+            raise UserError(
+                f"--device {name} would put all {processes} processes on one card. Give --device cuda, and choose"
+                " the cards with CUDA_VISIBLE_DEVICES"
+            )
+        if processes > cards:
+            raise UserError(f"each of the {processes} processes needs a card of its own, and torch finds {cards}")
+        card = int(index or os.environ.get("LOCAL_RANK", "0"))
+        require_kernels(card)
+        torch.cuda.set_device(card)
     return torch.device(name)
+
+
+def require_kernels(card: int) -> None:
+    """Kernels for sm_XY run on X.Y and later cards of the same X. Those for compute_XY compile for any later card."""
+    major, minor = torch.cuda.get_device_capability(card)
+    has, built = 10 * major + minor, re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not built or any(int(n) <= has and (kind == "compute" or int(n) // 10 == major) for kind, n in built):
+        return
+    advice = "the newest torch, built for the newest CUDA that your driver takes"
+    if has < min(int(n) for _, n in built):
+        advice = f"one built for CUDA 12.6: pip install --force-reinstall torch --index-url {OLDER_CARDS}"
+    raise UserError(
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(card)} (compute capability"
+        f" {major}.{minor}). Give --device cpu, or install {advice}"
+    )
 
 
 def best_precision(device: torch.device) -> str:

@@ -14,6 +14,7 @@ from ..model import Cache
 from ..sampler import GroupSampler, State
 from .allocator import trim_heap
 from .device import cuda_graph
+from .graphs import Graphs
 from .products import Matrix, Product, prepacked, with_matrices
 
 GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for it
@@ -22,15 +23,15 @@ GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for 
 @dataclass(eq=False, kw_only=True)
 class FastSampler(GroupSampler):
     has_stop_text: Callable[[Ids], bool] | None = None  # a completion also ends as soon as this is true of it
-    longest_prompt: int = 0  # giving the longest that will come lets one CUDA graph serve every call
+    longest_prompt: int = 0  # giving the longest that will come lets one shape of CUDA graph serve every call
     compile: bool = False
     drawn: Counter[str] = field(default_factory=Counter)  # its "tokens"; a copy of the sampler adds to the same count
     remembered: tuple[Ids, Tensor] | None = None  # a prompt and its cache: see `remember`
-    graphs: dict[tuple[int, int, int], tuple[State, Callable[[], None]]] = field(default_factory=dict)
+    graphs: Graphs = field(default_factory=Graphs)
 
     def until_stop(self, ids: Ids) -> Ids:
         ids = super().until_stop(ids)
-        if has_stop_text := self.has_stop_text:
+        if (has_stop_text := self.has_stop_text) and has_stop_text(ids):
             ids = ids[: bisect(range(len(ids)), False, key=lambda length: has_stop_text(ids[:length]))]
         self.drawn["tokens"] += len(ids)
         return ids
@@ -65,19 +66,24 @@ class FastSampler(GroupSampler):
 
     def decode_graph(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         """On a GPU launching kernels is the cost: keep every shape fixed, and replay the step as one graph."""
-        self.longest_prompt = max(self.longest_prompt, *map(len, prompts))
-        shape = (len(prompts), rollouts, self.longest_prompt)
-        if shape not in self.graphs:
-            state = self.allocate(*shape)
-            step = torch.compile(self.step, dynamic=False) if self.compile else self.step
-            self.graphs = {shape: (state, cuda_graph(lambda: step(state, state.owner.shape[1])))}
-        state, replay = self.graphs[shape]
+        longest = max(map(len, prompts))
+        shape = self.graphs.fitting(self, self.record, len(prompts), rollouts, longest, self.longest_prompt or longest)
+        state, live = shape.first_rows(len(prompts)), list(range(len(prompts) * rollouts))
         self.prefill(state, prompts, seed)
         for time in range(1, self.max_new_tokens):
-            if time % GPU_STEPS_PER_CHECK == 0 and self.all_finished(state):
-                break
-            replay()
+            if time % GPU_STEPS_PER_CHECK == 0:
+                drawn = state.output[:time].T.tolist()
+                if not (live := [completion for completion in live if not self.has_ended(drawn[completion])]):
+                    break
+            shape.replay(slots=longest + time * rollouts)
         return state
+
+    def record(self, state: State, slots: int) -> Callable[[], None]:
+        step = torch.compile(self.step, dynamic=False) if self.compile else self.step
+        return cuda_graph(lambda: step(state, slots))
+
+    def has_ended(self, ids: Ids) -> bool:
+        return not set(self.stop_ids).isdisjoint(ids) or bool(self.has_stop_text and self.has_stop_text(ids))
 
     @torch.no_grad()
     def remember(self, prompt: Ids) -> None:

@@ -15,6 +15,7 @@ from ..errors import UserError, say
 from ..model import Architecture
 from . import processes
 from .device import DTYPES, cpu_has
+from .graphs import LENGTHS
 
 LOGIT_ROWS = 256  # tokens whose logits exist at one time in evaluation
 CACHE_PER_BUDGET = 20  # evaluation caches at most this many times the token budget
@@ -66,12 +67,13 @@ class Footprint:
         return self.longest_prompt + rollouts * self.config.max_new_tokens
 
     def sampling(self, groups: int, rollouts: int) -> tuple[float, float]:
-        """The cache; and the rest, which is logits, masks, a prefill, and on a CPU a copy of weights and cache."""
+        """The cache, and each CUDA graph's logits; and the rest: logits, masks, a prefill, and a CPU's copies."""
         a, c, slots = self.arch, self.config, self.slots(rollouts)
         cache, prefilled = groups * slots * self.per_cached_token(), min(c.token_budget, groups * self.longest_prompt)
         rest = groups * rollouts * (3 * 4 * a.vocabulary + slots * (5 + a.heads // a.kv_heads * self.number))
         rest += prefilled * (2 * self.per_cached_token() + self.per_trained_token() // a.layers)
-        return cache, rest + (c.device == "cpu") * 0.75 * cache + self.packed_copies()[1]
+        in_graphs = c.device.startswith("cuda") * LENGTHS * groups * rollouts * 3 * 4 * a.vocabulary
+        return cache + in_graphs, rest + (c.device == "cpu") * 0.75 * cache + self.packed_copies()[1]
 
     def learning(self, groups: int) -> float:
         a, c = self.arch, self.config
@@ -95,7 +97,7 @@ class Footprint:
         weights = (adapters or model) * (16 + 2 * (self.number == 2)) + model * self.number * bool(adapters or c.beta)
         weights += self.packed_copies()[0]
         cache, rest = self.sampling(groups, c.rollouts_per_prompt)
-        kept = cache * c.device.startswith("cuda")  # a CUDA graph holds on to its cache
+        kept = cache * c.device.startswith("cuda")  # CUDA graphs hold on to theirs
         merging = (4 + 2) * model * bool(adapters and c.device == "cpu")  # an fp32 model, read from a mapped file
         steps = PROCESS + weights + max(cache + rest, kept + self.learning(groups), merging)
         return max(steps, self.evaluation() if c.eval_examples else 0)

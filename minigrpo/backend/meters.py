@@ -2,6 +2,7 @@
 
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from . import processes
@@ -25,7 +26,8 @@ class Tally:
         A step that learns from no token has measured nothing.
         """
         totals = {"loss": 0.0, "tokens": 0.0}
-        for name, value in processes.gather([(name, float(value)) for name, value in self.sums.items()]):
+        values = torch.stack([value.float() for value in self.sums.values()]).tolist() if self.sums else []  # one wait
+        for name, value in processes.gather(list(zip(self.sums, values, strict=True))):
             totals[name] = totals.get(name, 0.0) + value
         loss, tokens = totals.pop("loss"), totals.pop("tokens")
         per_update = {"loss": loss / len(self.grad_norms), "grad_norm": fmean(self.grad_norms)}

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby, starmap, zip_longest
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ class Tokenizer:
         self.special = {a["content"]: a["id"] for a in json.loads(source)["added_tokens"] if a["special"]}
         vocabulary = self.backend.get_vocab()
         self.known_ids = frozenset(vocabulary.values())
+        self.harmless: set[int] = set()  # tokens that have been seen, and that cannot complete the stop text
+        self.text_of = lru_cache(maxsize=4096)(self.text)  # the reward and both logs read each completion
         self.longest = max(map(len, vocabulary))  # characters in one token
         longest_first = sorted(self.special, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -131,7 +134,16 @@ class Tokenizer:
     def decode(self, completion: Sequence[int]) -> str:
         """The text that a reward sees: every token, special ones too, but the final stop token."""
         stopped = bool(completion) and completion[-1] in self.stop_ids
-        return self.text(completion[: len(completion) - stopped])
+        return self.text_of(tuple(completion[: len(completion) - stopped]))
+
+    def has_stop_text(self, completion: Sequence[int]) -> bool:
+        """Decoding is slow, so it waits for a token that may hold the text's last character, or a part of it."""
+        if self.harmless.issuperset(completion):
+            return False
+        last = self.config.stop_text.rstrip(" ")[-1:]  # a space may show only between tokens
+        alone = {token: self.text_of((token,)) for token in set(completion) - self.harmless}
+        self.harmless |= {token for token, text in alone.items() if last not in text and "\ufffd" not in text}
+        return self.config.stop_text in self.decode(completion)
 
     def text(self, tokens: Sequence[int]) -> str:
         text = ""

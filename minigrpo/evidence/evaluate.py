@@ -194,7 +194,9 @@ def mean_kl(trained: Model, base: Model, setup: Setup, examples: list[Example], 
     total = 0.0
     for batch in tqdm(pack(sequences, setup.config.token_budget, base.device), desc="KL", leave=False):
         hidden = [model(batch.tokens, batch.positions, batch.mask).flatten(0, 1) for model in (trained, base)]
-        for chunk in batch.places(answers).split(LOGIT_ROWS):
+        targets = batch.targets(answers)
+        places = targets.places[targets.pair_of[targets.pair_of > 0] - 1]  # of every token, shared or not
+        for chunk in places.split(LOGIT_ROWS):
             p, q = (model.logits(h[chunk]).log_softmax(-1) for model, h in zip((trained, base), hidden, strict=True))
             total += float((p.exp() * (p - q)).sum())
     return total / sum(map(len, answers))

@@ -37,8 +37,10 @@ def checked_groups(collect: Collect | None, setup: Setup, trainer: Trainer, step
     groups, failures = [], []
     setup.task.steps_taken = step - 1
     try:
-        groups = collect(setup, trainer, step) if collect else sample_and_score(trainer, step)
-        groups = [checked_group(group, trainer.config.rollouts_per_prompt) for group in groups]
+        if collect:
+            groups = [checked_group(g, trainer.config.rollouts_per_prompt) for g in collect(setup, trainer, step)]
+        else:
+            groups = sample_and_score(trainer, step)
     except RewardError as error:
         failures.append(error)
     finally:

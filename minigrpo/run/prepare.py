@@ -5,6 +5,8 @@ from datetime import date
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from ..backend.adapters import refuse_adapters
 from ..backend.device import best_precision, choose_device
 from ..backend.huggingface import locate, read_architecture
@@ -35,6 +37,12 @@ def prepare(
         layers.append({"device": device_for(layers[0].get("device"))})
     task = configured(layers, task, machine_layers, trains=use == "train")
     config = task.config
+    device = torch.device(config.device)
+    if device.type == "cuda" and config.precision == "bf16" and best_precision(device) != "bf16":
+        say(
+            "warning: this card has no bf16 arithmetic. Emulated, the weights take less memory, but the products are no"
+            " faster than in fp32, and attention falls back to a slow kernel that needs far more. Use --precision fp32."
+        )
 
     splits = {} if use == "ask" else task.splits()
     splits = {name: with_system(rows, config) for name, rows in splits.items() if use == "train" or name != "train"}
