@@ -15,6 +15,7 @@ Sorting the sequences lists the tree depth first, so all that continues slot j l
 and the whole mask is "i sees j when j <= i < end[j]". Values and gradients are those of separate sequences.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,34 +41,21 @@ class Tree:
     """One row, under construction."""
 
     tokens: Ids = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # 0 while a later sequence may continue the slot
-    paths: dict[int, list[int]] = field(default_factory=dict)  # a sequence's index -> the slots of its tokens
+    paths: dict[int, Indices] = field(default_factory=dict)  # a sequence's index -> the slots of its tokens
     last_sequence: Ids = field(default_factory=list)
-    last_path: list[int] = field(default_factory=list)
+    last_path: Indices = field(default_factory=lambda: np.arange(0))
 
     def shared(self, sequence: Ids) -> int:
         """How many of the sequence's first tokens are already here. In sorted order, the last one has the most."""
-        for count, (ours, theirs) in enumerate(zip(self.last_sequence, sequence, strict=False)):
-            if ours != theirs:
-                return count
-        return len(self.last_sequence)
+        lengths = range(1, len(self.last_sequence) + 1)
+        return bisect(lengths, False, key=lambda length: sequence[:length] != self.last_sequence[:length])
 
     def add(self, index: int, sequence: Ids, shared: int) -> None:
         """Branch off the last path after its first `shared` tokens."""
-        self.close(self.last_path[shared:])
-        start, new = len(self.tokens), sequence[shared:]
-        self.tokens += new
-        self.positions += range(shared, len(sequence))
-        self.ends += [0] * len(new)
-        self.paths[index] = [*self.last_path[:shared], *range(start, len(self.tokens))]
+        start = len(self.tokens)
+        self.tokens += sequence[shared:]
+        self.paths[index] = np.concatenate([self.last_path[:shared], np.arange(start, len(self.tokens))])
         self.last_sequence, self.last_path = sequence, self.paths[index]
-
-    def close(self, slots: list[int]) -> None:
-        """Nothing more will continue these."""
-        end = len(self.tokens)
-        for slot in slots:
-            self.ends[slot] = end
 
 
 @dataclass(frozen=True)
@@ -122,9 +110,9 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def padded(rows: Sequence[Any], device: torch.device, kind: type = np.float32, width: int = 0) -> Tensor:
-    """Rows of numbers -> [rows, at least `width`] on the device, padded with 0."""
-    grid: NDArray[Any] = np.zeros((len(rows), max(width, *map(len, rows))), kind)
+def padded(rows: Sequence[Any], device: torch.device, kind: type = np.float32) -> Tensor:
+    """Rows of numbers -> [rows, the longest] on the device, padded with 0."""
+    grid: NDArray[Any] = np.zeros((len(rows), max(map(len, rows))), kind)
     for number, row in enumerate(rows):
         grid[number, : len(row)] = row
     return upload(grid, device)
@@ -140,8 +128,6 @@ def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> l
             rows.append(Tree())
             shared = 0
         rows[-1].add(index, sequence, shared)
-    for row in rows:
-        row.close(row.last_path)
 
     rows.sort(key=lambda row: len(row.tokens), reverse=True)  # neighbours of like length need little padding
     batches = []
@@ -171,13 +157,16 @@ def stack(rows: list[Tree], device: torch.device) -> Batch:
     """Pad the rows to one length. On CUDA it is a multiple of 8, or attention would copy the mask in every layer."""
     slots = max(len(row.tokens) for row in rows)
     slots += -slots % 8 if device.type == "cuda" else 0
+    tokens = np.zeros((len(rows), slots), np.int64)
+    positions, ends = np.zeros_like(tokens), np.zeros_like(tokens)
     paths: dict[int, Indices] = {}
     for number, row in enumerate(rows):
-        paths |= {index: number * slots + np.array(path, np.int64) for index, path in row.paths.items()}
-    tokens = padded([row.tokens for row in rows], device, np.int64, slots)
-    positions = padded([row.positions for row in rows], device, np.int64, slots)
-    ends = padded([row.ends for row in rows], device, np.int64, slots)
-    return Batch(tokens, positions, ends, paths)
+        tokens[number, : len(row.tokens)] = row.tokens
+        for index, path in row.paths.items():
+            positions[number, path] = np.arange(len(path))
+            ends[number, path] = path[-1] + 1  # the last path through a slot reaches furthest
+            paths[index] = number * slots + path
+    return Batch(upload(tokens, device), upload(positions, device), upload(ends, device), paths)
 
 
 class Predictions:
