@@ -2,7 +2,8 @@
 
 The model has the default one's depth and next to no width. Waits, captures and operations are counted on the tests'
 pretended GPU. Its checks are slow, so the host's time comes from the same path without them: all of a step but the
-model's own operations. Each COMMIT is measured beside the working tree.
+model's own operations, and without the pinning and launching of copies, which need a GPU.
+Each COMMIT is measured beside the working tree.
 """
 
 import json
@@ -27,7 +28,7 @@ from minigrpo import Config, Example, Score, Task, batch, grpo, train
 from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.optimizer import Optimizer
 from minigrpo.model import Model
-from minigrpo.sampler import GroupSampler
+from minigrpo.sampler import GroupSampler, State
 from minigrpo.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,7 +38,7 @@ ON_THE_DEVICE += [(batch, "head_log_probs"), (torch.Tensor, "backward"), (Optimi
 
 
 class Random(Task):
-    stop_text = "```"  # which no completion has, so that all of them are searched to the end
+    stop_text = "z"
 
     def splits(self) -> dict[str, list[Example]]:
         rng = random.Random(0)
@@ -45,6 +46,13 @@ class Random(Task):
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         return [Score(len(text) % 7) for text in completions]
+
+
+def ending_in_the_stop_text(sampler: FastSampler, *arguments: Any) -> State:
+    """As a real model's completions do."""
+    state = sampler.decode_graph(*arguments)
+    state.output[-1] = 1 + string.ascii_lowercase.index(Random.stop_text)
+    return state
 
 
 def run(model: str, device: str, steps: int) -> None:
@@ -77,7 +85,7 @@ def host_milliseconds(model: str) -> float:
         for owner, name in ON_THE_DEVICE:
             stack.enter_context(patch.object(owner, name, apart(getattr(owner, name))))
         stack.enter_context(patch.object(batch.Batch, "mask", property(apart(vars(batch.Batch)["mask"].fget))))
-        stack.enter_context(patch.object(FastSampler, "complete", FastSampler.decode_graph))
+        stack.enter_context(patch.object(FastSampler, "complete", ending_in_the_stop_text))
         stack.enter_context(patch("minigrpo.backend.fast_sampler.cuda_graph", lambda step: step))
         run(model, "cpu", TIMED_STEPS + 1)
     return 1000 * median(later - earlier for earlier, later in pairwise(updates))

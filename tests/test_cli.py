@@ -66,7 +66,7 @@ def test_a_mistake_ends_with_status_2_and_one_line(commands, tmp_path, monkeypat
 def test_running_out_of_memory_names_the_flag_to_lower(commands, config, tmp_path, monkeypatch):
     import torch
 
-    monkeypatch.setattr("minigrpo.trainer.log_probs", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("minigrpo.trainer.Predictions", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     write_config(tmp_path / "toy.yaml", config())
     assert "Lower --token-budget" in commands.train("--config", tmp_path / "toy.yaml", "--out", tmp_path / "run").err
 

@@ -79,10 +79,18 @@ def test_only_a_few_shapes_are_kept_and_the_one_in_use_stays(tiny, shapes):
     assert len(shapes) == 7 and len(fast.graphs.shapes) == graphs.KEPT
 
 
+def test_long_prompts_get_no_spare_rows_and_an_outgrown_shape_is_dropped(tiny):
+    with pretend_cuda():
+        fast = FastSampler(load_model(tiny, "cuda"), [EOS], 1, 1.0, 64)
+        for groups in (1, 2, 3):
+            fast([[1] * 100] * groups, 1, [0])
+            assert [len(shape.state.token) for shape in fast.graphs.shapes] == [groups]
+
+
 def test_ten_steps_of_retries_record_three_shapes_at_most_and_twenty_questions_two(config, tmp_path, shapes):
     rows = [{"question": "Names" + "?" * n, "query": "SELECT name FROM products"} for n in range(10)]
     settings = {"task": "sql", "db": CASES / "shop.sql", "data": write_rows(tmp_path / "rows.jsonl", rows)}
-    settings |= {"device": "cuda", "prompts_per_step": 1, "max_new_tokens": 2, "token_budget": 2048, "holdout": 0}
+    settings |= {"device": "cuda", "prompts_per_step": 1, "max_new_tokens": 2, "token_budget": 8192, "holdout": 0}
     rng = random.Random(0)
 
     def collect(setup, trainer, step):  # a tiny model's queries all fail, so pass some, as a real one's would

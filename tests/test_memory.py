@@ -68,5 +68,5 @@ def test_a_job_that_cannot_fit_is_refused_before_any_weight_is_loaded(config, mo
 def test_the_estimate_is_printed_and_the_chosen_budget_recorded(config, capsys):
     with pretend_cuda(free_bytes=memory.PROCESS * memory.ACCURACY):
         run = train(config(steps=1, device="cuda", prompts_per_step=16, rollouts_per_prompt=128))
-    assert "needs about 0.6 GB" in capsys.readouterr().err
+    assert "needs about 0.7 GB" in capsys.readouterr().err
     assert recorded(run)["token_budget"] < 8192

@@ -80,6 +80,9 @@ def cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
         step()  # libraries allocate and compile on first use, which a recording does not allow
     torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
+    # cuBLAS keeps a workspace for each stream, and streams are reused. Cleared like this, each graph has its own.
+    torch._C._cuda_clearCublasWorkspaces()
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         step()
+    torch._C._cuda_clearCublasWorkspaces()
     return graph.replay

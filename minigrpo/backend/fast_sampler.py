@@ -79,8 +79,11 @@ class FastSampler(GroupSampler):
         return state
 
     def record(self, state: State, slots: int) -> Callable[[], None]:
-        step = torch.compile(self.step, dynamic=False) if self.compile else self.step
-        return cuda_graph(lambda: step(state, slots))
+        if not self.compile:
+            return cuda_graph(lambda: self.step(state, slots))
+        step = torch.compile(self.step, dynamic=False)
+        with torch._dynamo.config.patch(recompile_limit=64):  # by default, the ninth graph would be left uncompiled
+            return cuda_graph(lambda: step(state, slots))
 
     def has_ended(self, ids: Ids) -> bool:
         return not set(self.stop_ids).isdisjoint(ids) or bool(self.has_stop_text and self.has_stop_text(ids))

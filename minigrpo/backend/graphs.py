@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from ..sampler import GroupSampler, State
 
 KEPT = 4  # shapes; each holds a cache
 LENGTHS = 3  # graphs of a shape, which read a third of its slots, two thirds, and all
-COMPLETIONS = 8  # a shape has a multiple of so many
+COMPLETIONS = 8  # a shape has a multiple of so many, if its cache then holds at most two token budgets
 
 Record = Callable[[State, int], Callable[[], None]]  # gives the replay of a step that reads so many slots
 
@@ -21,6 +23,13 @@ class Shape:
     longest_prompt: int
     state: State
     graphs: dict[int, Callable[[], None]]  # by how many slots each reads
+    stops: Tensor  # the graphs read it, and may outlive the sampler that made it
+
+    def has_room(self, fixed: tuple[object, ...], groups: int, longest: int) -> bool:
+        return self.fixed == fixed and len(self.state.token) >= groups and self.longest_prompt >= longest
+
+    def fits_in(self, fixed: tuple[object, ...], groups: int, longest: int) -> bool:
+        return self.fixed == fixed and len(self.state.token) <= groups and self.longest_prompt <= longest
 
     def first_rows(self, groups: int) -> State:
         """A view of the state. The graphs step the other rows too, and nobody reads what those draw."""
@@ -45,15 +54,16 @@ class Graphs:
     ) -> Shape:
         """The smallest shape with room for these prompts; or a new one, with room for all that are `expected`."""
         fixed = (sampler.model, sampler.temperature, sampler.max_new_tokens, sampler.stop_ids, rollouts)
-        alike = (shape for shape in self.shapes if shape.fixed == fixed)
-        roomy = (shape for shape in alike if len(shape.state.token) >= groups and shape.longest_prompt >= longest)
+        roomy = (shape for shape in self.shapes if shape.has_room(fixed, groups, longest))
         shape = min(roomy, key=lambda shape: shape.state.owner.numel(), default=None)
         self.shapes = [other for other in self.shapes if other is not shape][1 - KEPT :]
         if shape is None:
             room = expected if longest <= expected else 2 * longest  # such as a later turn's, and there may be longer
-            groups += -groups % math.ceil(COMPLETIONS / rollouts)
+            affordable = 2 * sampler.token_budget // (room + rollouts * sampler.max_new_tokens)
+            groups = max(groups, min(affordable, groups + -groups % math.ceil(COMPLETIONS / rollouts)))
+            self.shapes = [other for other in self.shapes if not other.fits_in(fixed, groups, room)]
             state = sampler.allocate(groups, rollouts, room)
-            shape = Shape(fixed, room, state, recorded(record, state))
+            shape = Shape(fixed, room, state, recorded(record, state), sampler.stops)
         self.shapes.append(shape)
         return shape
 
