@@ -32,7 +32,7 @@ from minigrpo.sampler import GroupSampler, State
 from minigrpo.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parent.parent
-PROMPTS, PROMPT_TOKENS, NEW_TOKENS, TIMED_STEPS = 16, 256, 48, 5
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS, TIMED_STEPS = 16, 256, 48, 20
 ON_THE_DEVICE = [(Model, "forward"), (Model, "empty_cache"), (GroupSampler, "step"), (GroupSampler, "draw")]
 ON_THE_DEVICE += [(batch, "head_log_probs"), (torch.Tensor, "backward"), (Optimizer, "step")]  # type: ignore[list-item]
 

@@ -111,8 +111,8 @@ def test_ten_steps_of_retries_record_three_shapes_at_most_and_twenty_questions_t
 def test_a_stop_text_is_found_wherever_decoding_would_find_it(tiny, stop):
     tokenizer, rng = Tokenizer(tiny, Config(stop_text=stop)), random.Random(0)
     completions = [rng.choices([*"`a bcdé".encode(), EOS, 270], k=5) for _ in range(500)]
-    wanted = [stop in tokenizer.decode(ids) for ids in completions]
-    assert list(map(tokenizer.has_stop_text, completions)) == wanted and any(wanted)
+    wanted = [next((n for n in range(6) if stop in tokenizer.decode(ids[:n])), 0) for ids in completions]
+    assert list(map(tokenizer.stop_length, completions)) == wanted and any(wanted)
 
 
 @pytest.fixture

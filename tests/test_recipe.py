@@ -69,7 +69,11 @@ def test_a_stop_text_of_several_tokens_cuts_the_same_draws_short_and_saves_their
         return any(a < 150 and b < 150 for a, b in zip(ids, ids[1:], strict=False))  # noqa: RUF007
 
     monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: step() or step)
-    whole, short = (FastSampler(load_model(tiny), (), 80, 1.0, 512, has_stop_text=f) for f in (None, has_stop_text))
+
+    def stop_length(ids):
+        return next((n for n in range(len(ids) + 1) if has_stop_text(ids[:n])), 0)
+
+    whole, short = (FastSampler(load_model(tiny), (), 80, 1.0, 512, stop_length=f) for f in (None, stop_length))
     short.decode_eager = getattr(short, decode)
     for long_ones, short_ones in zip(whole(PROMPTS, 4, [0]), short(PROMPTS, 4, [0]), strict=True):
         for long, cut in zip(long_ones, short_ones, strict=True):

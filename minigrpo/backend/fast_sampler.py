@@ -1,6 +1,5 @@
 """The sampler's step, wrapped to suit each device. The completions come from the same distribution."""
 
-from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,7 @@ GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for 
 
 @dataclass(eq=False, kw_only=True)
 class FastSampler(GroupSampler):
-    has_stop_text: Callable[[Ids], bool] | None = None  # a completion also ends as soon as this is true of it
+    stop_length: Callable[[Ids], int] | None = None  # where a stop text ends a completion, or 0 if none does
     longest_prompt: int = 0  # giving the longest that will come lets one shape of CUDA graph serve every call
     compile: bool = False
     drawn: Counter[str] = field(default_factory=Counter)  # its "tokens"; a copy of the sampler adds to the same count
@@ -31,17 +30,17 @@ class FastSampler(GroupSampler):
 
     def until_stop(self, ids: Ids) -> Ids:
         ids = super().until_stop(ids)
-        if (has_stop_text := self.has_stop_text) and has_stop_text(ids):
-            ids = ids[: bisect(range(len(ids)), False, key=lambda length: has_stop_text(ids[:length]))]
+        if self.stop_length and (length := self.stop_length(ids)):
+            ids = ids[:length]
         self.drawn["tokens"] += len(ids)
         return ids
 
     def all_finished(self, state: State) -> bool:
         """Text is read on the host, so this is where a stop text finishes a completion."""
-        if self.has_stop_text:
+        if self.stop_length:
             live = ~state.finished
             drawn = state.output[: int(state.time), state.completion[live]].T.tolist()
-            state.finished[live] = state.finished.new_tensor([self.has_stop_text(ids) for ids in drawn])
+            state.finished[live] = state.finished.new_tensor([self.stop_length(ids) > 0 for ids in drawn])
         return bool(state.finished.all())
 
     def complete(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
@@ -68,12 +67,14 @@ class FastSampler(GroupSampler):
         """On a GPU launching kernels is the cost: keep every shape fixed, and replay the step as one graph."""
         longest = max(map(len, prompts))
         shape = self.graphs.fitting(self, self.record, len(prompts), rollouts, longest, self.longest_prompt or longest)
-        state, live = shape.first_rows(len(prompts)), list(range(len(prompts) * rollouts))
+        state = shape.first_rows(len(prompts))
+        ended = 0  # so many of the first completions are known to have ended
         self.prefill(state, prompts, seed)
         for time in range(1, self.max_new_tokens):
             if time % GPU_STEPS_PER_CHECK == 0:
                 drawn = state.output[:time].T.tolist()
-                if not (live := [completion for completion in live if not self.has_ended(drawn[completion])]):
+                ended += len(list(takewhile(self.has_ended, drawn[ended:])))
+                if ended == len(drawn):
                     break
             shape.replay(slots=longest + time * rollouts)
         return state
@@ -86,7 +87,7 @@ class FastSampler(GroupSampler):
             return cuda_graph(lambda: step(state, slots))
 
     def has_ended(self, ids: Ids) -> bool:
-        return not set(self.stop_ids).isdisjoint(ids) or bool(self.has_stop_text and self.has_stop_text(ids))
+        return not set(self.stop_ids).isdisjoint(ids) or bool(self.stop_length and self.stop_length(ids))
 
     @torch.no_grad()
     def remember(self, prompt: Ids) -> None:

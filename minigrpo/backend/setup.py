@@ -84,7 +84,7 @@ class Setup:
 
     def sampler(self, model: Model, temperature: float, **options: Any) -> FastSampler:
         c = self.config
-        options |= {"has_stop_text": self.has_stop_text if c.stop_text else None, "drawn": self.drawn}
+        options |= {"stop_length": self.tokenizer.stop_length if c.stop_text else None, "drawn": self.drawn}
         return FastSampler(model, self.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, **options)
 
     @torch.no_grad()
@@ -97,7 +97,7 @@ class Setup:
         return [rows[r][: len(ids)] for r, ids in enumerate(completions)]
 
     def has_stop_text(self, ids: Ids) -> bool:
-        return bool(self.config.stop_text) and self.tokenizer.has_stop_text(ids)
+        return bool(self.config.stop_text and self.tokenizer.stop_length(ids))
 
     def ended(self, ids: Ids) -> bool:
         """False if the completion was cut off."""

@@ -3,9 +3,10 @@
 import json
 import math
 import re
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import groupby, starmap, zip_longest
+from functools import cache, lru_cache
+from itertools import compress, count, groupby, starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Tokenizer:
         self.special = {a["content"]: a["id"] for a in json.loads(source)["added_tokens"] if a["special"]}
         vocabulary = self.backend.get_vocab()
         self.known_ids = frozenset(vocabulary.values())
-        self.harmless: set[int] = set()  # tokens that have been seen, and that cannot complete the stop text
+        self.may_end_stop_text = cache(self.has_last_character)
         self.text_of = lru_cache(maxsize=4096)(self.text)  # the reward and both logs read each completion
         self.longest = max(map(len, vocabulary))  # characters in one token
         longest_first = sorted(self.special, key=len, reverse=True)
@@ -103,14 +104,14 @@ class Tokenizer:
     def lengths(self, prompts: Sequence[Prompt], limit: int, tools: Sequence[Any] = ()) -> Iterator[float]:
         """Each prompt's length in tokens; infinite if it is far over the limit, and too long to count quickly."""
 
-        def count(pieces: Iterable[int | str], opens: bool) -> dict[int | str, int]:
+        def counted(pieces: Iterable[int | str], opens: bool) -> dict[int | str, int]:
             texts = list({p for p in pieces if isinstance(p, str) and len(p) <= max(limit * self.longest, COUNTED)})
             return dict(zip(texts, map(len, self.encode_texts(texts, False, opens)), strict=True))
 
         for start in range(0, len(prompts), 1024):  # in batches, to use every core and count repeated text once
             chats = list(starmap(self.pieces, zip_longest(prompts[start : start + 1024], tools[start : start + 1024])))
-            opening = count((piece for pieces in chats for piece in pieces[:1]), opens=True)
-            later = count((piece for pieces in chats for piece in pieces[1:]), opens=False)
+            opening = counted((piece for pieces in chats for piece in pieces[:1]), opens=True)
+            later = counted((piece for pieces in chats for piece in pieces[1:]), opens=False)
             for prompt, pieces in zip(prompts[start : start + 1024], chats, strict=True):
                 length: float = len(self.encode("")) if isinstance(prompt, str) and not self.is_raw(prompt) else 0
                 for n, piece in enumerate(pieces):
@@ -136,14 +137,22 @@ class Tokenizer:
         stopped = bool(completion) and completion[-1] in self.stop_ids
         return self.text_of(tuple(completion[: len(completion) - stopped]))
 
-    def has_stop_text(self, completion: Sequence[int]) -> bool:
-        """Decoding is slow, so it waits for a token that may hold the text's last character, or a part of it."""
-        if self.harmless.issuperset(completion):
-            return False
-        last = self.config.stop_text.rstrip(" ")[-1:]  # a space may show only between tokens
-        alone = {token: self.text_of((token,)) for token in set(completion) - self.harmless}
-        self.harmless |= {token for token, text in alone.items() if last not in text and "\ufffd" not in text}
-        return self.config.stop_text in self.decode(completion)
+    def stop_length(self, completion: Sequence[int]) -> int:
+        """How many tokens it takes to have the stop text, or 0 if it has none."""
+
+        def has_it(length: int) -> bool:
+            return self.config.stop_text in self.decode(completion[:length])
+
+        # Decoding is slow, so it waits for a token that may end the text. Mostly the first of those does.
+        least = next(compress(count(1), map(self.may_end_stop_text, completion)), 0)
+        if not least or has_it(least):
+            return least
+        return bisect(range(len(completion)), False, lo=least, key=has_it) if has_it(len(completion)) else 0
+
+    def has_last_character(self, token: int) -> bool:
+        """Whether it has the stop text's last character, or a part of one. A space may show only between tokens."""
+        text = self.text([token])
+        return self.config.stop_text.rstrip(" ")[-1:] in text or "\ufffd" in text
 
     def text(self, tokens: Sequence[int]) -> str:
         text = ""
