@@ -15,9 +15,10 @@ Sorting the sequences lists the tree depth first, so all that continues slot j l
 and the whole mask is "i sees j when j <= i < end[j]". Values and gradients are those of separate sequences.
 """
 
-from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -44,11 +45,6 @@ class Tree:
     paths: dict[int, Indices] = field(default_factory=dict)  # a sequence's index -> the slots of its tokens
     last_sequence: Ids = field(default_factory=list)
     last_path: Indices = field(default_factory=lambda: np.arange(0))
-
-    def shared(self, sequence: Ids) -> int:
-        """How many of the sequence's first tokens are already here. In sorted order, the last one has the most."""
-        lengths = range(1, len(self.last_sequence) + 1)
-        return bisect(lengths, False, key=lambda length: sequence[:length] != self.last_sequence[:length])
 
     def add(self, index: int, sequence: Ids, shared: int) -> None:
         """Branch off the last path after its first `shared` tokens."""
@@ -123,7 +119,7 @@ def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> l
     rows: list[Tree] = []
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index]):
         sequence = sequences[index]
-        shared = rows[-1].shared(sequence) if rows else 0
+        shared = shared_length(rows[-1].last_sequence, sequence) if rows else 0  # no earlier one shares more
         if not rows or needs_new_row(rows[-1], sequence, shared, token_budget):
             rows.append(Tree())
             shared = 0
@@ -132,10 +128,16 @@ def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> l
     rows.sort(key=lambda row: len(row.tokens), reverse=True)  # neighbours of like length need little padding
     batches = []
     while rows:
-        count = max(1, token_budget // len(rows[0].tokens))
-        batches.append(stack(rows[:count], device))
-        del rows[:count]
+        fitting = max(1, token_budget // len(rows[0].tokens))
+        batches.append(stack(rows[:fitting], device))
+        del rows[:fitting]
     return batches
+
+
+def shared_length(ours: Ids, theirs: Ids) -> int:
+    """For how many tokens two sequences begin alike."""
+    differing_positions = compress(count(), map(ne, ours, theirs))
+    return next(differing_positions, min(len(ours), len(theirs)))
 
 
 def needs_new_row(row: Tree, sequence: Ids, shared: int, token_budget: int) -> bool:

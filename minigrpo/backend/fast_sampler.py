@@ -8,7 +8,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from ..batch import Ids
+from ..batch import Ids, shared_length
 from ..model import Cache
 from ..sampler import GroupSampler, State
 from .allocator import trim_heap
@@ -100,7 +100,7 @@ class FastSampler(GroupSampler):
         if not self.remembered or len(prompts) > 1:
             return super().cache_prompts(state, prompts)
         (prompt,), (earlier, entries) = prompts, self.remembered
-        known = sum(takewhile(bool, map(int.__eq__, earlier, prompt[:-1])))
+        known = shared_length(earlier, prompt[:-1])
         state.cache[..., :known, :] = entries[..., :known, :]
         slots = torch.arange(len(prompt), device=self.model.device)
         tokens, new = slots.new_tensor([prompt[known:]]), slots[known:]

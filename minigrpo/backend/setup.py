@@ -97,7 +97,7 @@ class Setup:
         return [rows[r][: len(ids)] for r, ids in enumerate(completions)]
 
     def has_stop_text(self, ids: Ids) -> bool:
-        return bool(self.config.stop_text and self.tokenizer.stop_length(ids))
+        return bool(self.config.stop_text) and self.config.stop_text in self.tokenizer.decode(ids)
 
     def ended(self, ids: Ids) -> bool:
         """False if the completion was cut off."""
