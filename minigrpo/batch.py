@@ -81,13 +81,13 @@ class Batch:
 
     def targets(self, completions: Sequence[Ids]) -> Targets:
         """The batch holds `prompt + completion[:-1]`, since a token is predicted at the place of the one before it."""
-        own, device = [completions[index] for index in self.paths], self.tokens.device
+        device = self.tokens.device
+        own = [completions[index] for index in self.paths]
         places = [path[-len(ids) :] for path, ids in zip(self.paths.values(), own, strict=True)]
         pair_places, pair_tokens, pair_of_token = distinct_pairs(np.concatenate(places), np.concatenate(own))
-        by_completion = np.split(pair_of_token + 1, np.cumsum([len(ids) for ids in own[:-1]], dtype=int))
-        return Targets(
-            upload(pair_places, device), upload(pair_tokens, device), padded(by_completion, device, np.int64)
-        )
+        boundaries = np.cumsum([len(ids) for ids in own])[:-1]
+        pair_of = padded(np.split(pair_of_token + 1, boundaries), device, np.int64)
+        return Targets(upload(pair_places, device), upload(pair_tokens, device), pair_of)
 
 
 def distinct_pairs(firsts: Indices, seconds: Indices) -> tuple[Indices, Indices, Indices]:
@@ -195,7 +195,8 @@ class Predictions:
     def by_completion(self, values: Tensor) -> Tensor:
         """[pairs] -> [completions, tokens]."""
         pair_of = self.targets.pair_of
-        return F.pad(values, (1, 0)).index_select(0, pair_of.flatten()).view_as(pair_of)
+        values = F.pad(values, (1, 0))  # pair 0 is padding
+        return values.index_select(0, pair_of.flatten()).view_as(pair_of)
 
 
 def log_probs(model: Model, batch: Batch, completions: Sequence[Ids], temperature: float) -> Tensor:
