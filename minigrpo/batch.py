@@ -183,14 +183,29 @@ class Predictions:
         """log p(token | all before it)."""
         return self.by_completion(head_log_probs(self.model, self.hidden, self.targets.tokens, self.temperature))
 
+    def log_probs_and_kl(self, reference: "Predictions") -> tuple[Tensor, Tensor]:
+        """`log_probs`, and from the same logits KL(reference || model) at each token, summed over the vocabulary."""
+
+        def of_chunk(hidden: Tensor, reference_hidden: Tensor, tokens: Tensor) -> Tensor:
+            log_p, log_q = self.distribution(hidden), reference.distribution(reference_hidden)
+            kl = (log_q - log_p).mul_(log_q.exp_()).sum(-1)
+            return torch.stack([-F.nll_loss(log_p, tokens, reduction="none"), kl], dim=1)
+
+        log_probs, kl = in_chunks(of_chunk, self.hidden, reference.hidden, self.targets.tokens).unbind(1)
+        return self.by_completion(log_probs), self.by_completion(kl)
+
     def entropy(self) -> Tensor:
         """The entropy of the model's distribution at each token."""
 
         def of_chunk(hidden: Tensor) -> Tensor:
-            log_p = self.model.logits(hidden, self.temperature).log_softmax(-1)
+            log_p = self.distribution(hidden)
             return -(log_p.exp() * log_p).sum(-1)
 
         return self.by_completion(in_chunks(of_chunk, self.hidden))
+
+    def distribution(self, hidden: Tensor) -> Tensor:
+        """Log-probabilities [tokens, vocabulary]."""
+        return self.model.logits(hidden, self.temperature).log_softmax(-1)
 
     def by_completion(self, values: Tensor) -> Tensor:
         """[pairs] -> [completions, tokens]."""

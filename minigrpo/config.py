@@ -69,6 +69,7 @@ class Config:
 
     algorithm: str = setting("grpo", "grpo, dr_grpo, dapo, gspo or cispo", form="NAME", heading="learning")
     beta: float = setting(0.04, "the weight of the KL penalty; 0 loads no reference model", least=0)
+    kl: str = setting("sampled", "the paper's k3, or the sum over the vocabulary", choices=("sampled", "summed"))
     clip_low: float = setting(0.2, "the ratio is clipped at 1 - this (default: the algorithm's; grpo 0.2)", least=0)
     clip_high: float = setting(0.2, "and at 1 + this, or for cispo at this (default: the algorithm's)", least=0)
     minibatches: int = setting(1, "updates a batch, each on its own groups; clipping acts from the second", least=1)
@@ -192,6 +193,12 @@ def read_options(kind: type[T], config: Config) -> T:
         raise unknown("reward option", key, known)
     given = {key: value for key, value in config.reward.items() if value is not None}
     return kind(**{key: valid(value, known[key], f"reward.{key}") for key, value in given.items()})
+
+
+def option_defaults(kind: type | None) -> Settings:
+    """Of a task's `option_fields`, as a record holds them. `parser` only selects the task."""
+    declared = [f for f in (fields(kind) if kind else ()) if f.name != "parser"]
+    return {f.name: list(f.default) if isinstance(f.default, tuple) else f.default for f in declared}
 
 
 def valid(value: Any, f: Field[Any], name: str) -> Any:

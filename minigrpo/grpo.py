@@ -47,6 +47,7 @@ class Tokens:
     advantages: Tensor  # [completions, 1]; or [completions, tokens], where groups give one for each token
     compute_reference: Callable[[], Tensor]
     compute_entropy: Callable[[], Tensor]
+    summed_kl: Tensor | None = None  # with `--kl summed`, what takes the place of `k3`
 
     @cached_property
     def reference(self) -> Tensor:
@@ -133,7 +134,11 @@ ALGORITHMS = {
 
 
 def k3(policy: Tensor, reference: Tensor) -> Tensor:
-    """x - log x - 1 with x = exp(reference - policy): the paper's estimate of KL(policy || reference)."""
+    """x - log x - 1 with x = exp(reference - policy): the paper's estimate of KL(policy || reference).
+
+    On average its gradient is that of KL(reference || policy). But it acts only through the tokens that are drawn, so
+    it hardly brings back an answer that the policy has dropped. That KL summed over the vocabulary does.
+    """
     log_ratio = (reference - policy).clamp(max=MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
@@ -141,7 +146,9 @@ def k3(policy: Tensor, reference: Tensor) -> Tensor:
 def grpo_loss(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, Measures]:
     """These completions' part of the loss, and what it measured."""
     policy_loss, was_clipped, *own = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
-    kl = k3(tokens.policy, tokens.reference) if beta else torch.zeros_like(tokens.policy)
+    kl = tokens.summed_kl
+    if kl is None:
+        kl = k3(tokens.policy, tokens.reference) if beta else torch.zeros_like(tokens.policy)
     loss = (weights[:, None] * (policy_loss + beta * kl) * tokens.mask).sum()
     # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
     usual = {"kl": kl, "entropy": -tokens.policy, "clip_fraction": was_clipped}

@@ -62,7 +62,10 @@ class MicroBatch:
     advantages: Tensor  # [completions, 1], or [completions, tokens]
     weights: Tensor  # [completions], of each one's tokens; in GRPO, 1 / (the update's completions * its length)
     given_old: Tensor  # [completions, tokens], from `Group.old`; NaN where today's policy drew the token
-    reference: Callable[[], Tensor]  # [completions, tokens], log-probabilities, computed at most once
+    reference: Callable[[], Predictions]  # the reference model's pass, made at most once
+
+    def reference_log_probs(self) -> Tensor:
+        return self.reference().log_probs()
 
     def old(self, sampling_policy: Tensor) -> Tensor:
         """Log-probabilities under whoever drew each token: the policy before its updates, unless a group says."""
@@ -137,17 +140,25 @@ class Trainer:
 
         for minibatch in minibatches * config.updates_per_batch:
             for part in minibatch:
-                predictions = self.predict(part)
-                new = predictions.log_probs() * part.mask
-                if part not in old:  # this is the first update, so the policy is still that one
-                    old[part] = part.old(new.detach())
-                tokens = Tokens(new, old[part], part.mask, part.advantages, part.reference, predictions.entropy)
+                tokens = self.tokens(part, old.get(part))
+                old[part] = tokens.old
                 loss, measures = grpo_loss(tokens, part.weights, config.beta, self.algorithm)
                 loss.backward()  # the micro-batches' gradients add up
                 tally.add(loss, measures, part.mask)
             grad_norm = self.optimizer.step(self.schedule(step))  # applies the gradients, and clears them
             tally.grad_norms.append(grad_norm)
         return tally.means()
+
+    def tokens(self, part: MicroBatch, old: Tensor | None) -> Tokens:
+        """The policy's pass over a micro-batch. In a step's first update there is no `old`: it is this very pass."""
+        predictions = self.predict(part)
+        if self.config.beta and self.config.kl == "summed":
+            new, kl = predictions.log_probs_and_kl(part.reference())
+        else:
+            new, kl = predictions.log_probs(), None
+        old = part.old(new.detach()) if old is None else old
+        mask = part.mask
+        return Tokens(new * mask, old, mask, part.advantages, part.reference_log_probs, predictions.entropy, kl)
 
     def predict(self, part: MicroBatch) -> Predictions:
         return Predictions(self.policy, part.batch, part.targets, self.config.temperature)
@@ -169,7 +180,7 @@ class Trainer:
         for batch in pack(sequences, config.token_budget, device):
             members = [kept[index] for index in batch.paths]
             targets = batch.targets(completions)
-            reference = cache(partial(self.reference_log_probs, batch, targets))
+            reference = cache(partial(self.reference_pass, batch, targets))
             if config.beta:  # now, while the policy's pass takes no memory
                 reference()
             yield MicroBatch(
@@ -182,9 +193,9 @@ class Trainer:
                 reference=reference,
             )
 
-    def reference_log_probs(self, batch: Batch, targets: Targets) -> Tensor:
+    def reference_pass(self, batch: Batch, targets: Targets) -> Predictions:
         """It is frozen, so this records no gradient."""
-        return Predictions(self.reference, batch, targets, self.config.temperature).log_probs()
+        return Predictions(self.reference, batch, targets, self.config.temperature)
 
     def trained_tokens(self, group: Group) -> list[list[bool]]:
         """For each completion, which tokens the loss counts. The stop token is one: the model must learn to end."""

@@ -39,6 +39,7 @@ SQL = {
 }
 ALL_WEIGHTS = {"lora_rank": 0, "schedule": "constant", "skip_flat_groups": False, "answer_opening": "", "stop_text": ""}
 ALL_WEIGHTS |= {"learning_rate": 6e-7, "warm_learning_rate": 2e-5}
+STORED_REWARD = {"design": "partial", "cost": "steps", "siblings": False, "slow_kinds": False}
 
 TABLE = {
     # the machine and the algorithm
@@ -85,8 +86,8 @@ TABLE = {
     "--config pinned.yaml --device cuda": {"precision": "bf16"},
     # a stored config, and flags over it
     "--config first.yaml": ALL_WEIGHTS | {"learning_rate": 0.01, "show_checks": False, "continue_chats": False},
-    "--config stored.yaml": SQL | {"learning_rate": 0.01, "show_checks": True, "reward": {"design": "partial"}},
-    "--config stored.yaml --lora-rank 0": ALL_WEIGHTS | {"temperature": 1.3, "reward": {"design": "partial"}},
+    "--config stored.yaml": SQL | {"learning_rate": 0.01, "show_checks": True, "reward": STORED_REWARD},
+    "--config stored.yaml --lora-rank 0": ALL_WEIGHTS | {"temperature": 1.3, "reward": STORED_REWARD},
     "--config stored.yaml --answer-opening SELECT": {"stop_text": "", "learning_rate": 0.01},
     "--config stored.yaml --device cuda": {"token_budget": 8192, "prompts_per_step": 2},
     "--config stored.yaml --task json": {"answer_opening": "", "stop_text": "", "reward": {}, "prompts_per_topic": 1}

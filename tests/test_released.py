@@ -8,8 +8,10 @@ four_steps.jsonl    the metrics of the same run, taken to four steps without a s
 
 import json
 import shutil
+from operator import itemgetter
 
 import pytest
+import yaml
 from helpers import ROOT, lines, outcome, python
 
 DOCUMENTED = """
@@ -59,9 +61,15 @@ def test_a_stored_config_repeats_the_releases_run(commands, stored):
     assert_as_released(again)
 
 
+def without_slowdown(figures):
+    """No release measured it."""
+    return {name: value for name, value in figures.items() if name != "ln_slowdown" and (value or name != "change")}
+
+
 def test_a_stored_run_evaluates_to_its_stored_figures(commands, stored, tmp_path):
     assert commands.eval(stored, "--out", tmp_path / "again").status == 0
-    ours, theirs = (json.loads((folder / "eval.json").read_text()) for folder in (tmp_path / "again", stored))
+    ours = json.loads((tmp_path / "again" / "eval.json").read_text(), object_hook=without_slowdown)
+    theirs = json.loads((stored / "eval.json").read_text())
     assert ours == theirs and (tmp_path / "again" / "report.html").exists()
 
 
@@ -97,3 +105,16 @@ def test_a_stored_run_that_is_extended_and_killed_knows_that_its_model_is_old(co
         killed.setattr("minigrpo.run.stepping.Loop.save_and_export", lambda _: None)
         commands.train("--resume", stored, "--steps", 3, "--save-every", 1, "--eval-examples", 0)
     assert "step 3 is exported" in commands.eval(stored).err
+
+
+def test_a_stored_run_keeps_its_cost_its_rows_and_its_kl_term_and_a_new_one_records_every_option(commands, stored):
+    if not (stored.parent / "shelves.sql").exists():
+        pytest.skip("this release's run has no database")
+    new, rows = stored.with_name("new"), stored.parent / "questions.jsonl"
+    flags = ["--model", stored.parent / "base", "--data", rows, "--db", stored.parent / "shelves.sql", "--out", new]
+    assert commands.train("--task", "sql", *flags, "--steps", 1, "--eval-examples", 0).status == 0
+    assert commands.train("--resume", stored, "--steps", 3, "--eval-examples", 0).status == 0
+    then, now = (yaml.safe_load((run / "config.yaml").read_text()) for run in (stored, new))
+    chosen = itemgetter("cost", "siblings", "slow_kinds", "steps_per_unit")
+    assert (then["kl"], chosen(then["reward"])) == ("sampled", ("steps", False, False, 100_000))
+    assert (now["kl"], chosen(now["reward"])) == ("summed", ("relative", True, True, 100_000))

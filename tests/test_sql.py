@@ -56,7 +56,10 @@ def test_wall_cost_is_in_seconds_whatever_the_step_unit(shop):
 def test_the_three_designs(shop, design, rewards):
     ladder = ["hello", "SELECT * FROM orders", "SELECT nmae FROM orders", "SELECT 1", f"{COUNT} WHERE total > 0", COUNT]
     scores = score(
-        make_task(shop, design=design, steps_per_unit=10), *ladder, query=COUNT, constraints="no_select_star"
+        make_task(shop, design=design, cost="steps", steps_per_unit=10),
+        *ladder,
+        query=COUNT,
+        constraints="no_select_star",
     )
     assert [s.verdict for s in scores] == ["syntax", "constraint", "error", "wrong", "correct", "correct"]
     assert [s.reward for s in scores] == rewards
@@ -245,19 +248,6 @@ def test_partial_credit_is_for_running_and_reading_what_the_reference_reads(shop
     answers += ["SELECT nmae FROM products WHERE price > 50", row["query"]]
     *wrong, right = (s.reward for s in score(make_task(shop, design="partial"), *answers, **row))
     assert wrong == [20, 10, 0, 0, 0] and right == score(make_task(shop), row["query"], **row)[0].reward
-
-
-def test_relative_cost_pays_in_full_near_the_reference_and_little_far_above_it():
-    relative, absolute = (
-        load_task(Config(task="sql", reward={"cost": c, "questions": "slow"})) for c in ("relative", "steps")
-    )
-    examples = relative.examples(relative.built_in()["test"])
-    assert {e.row["kind"] for e in examples} == {"count_in_month", "total_in_year", "with_events", "count_per_item"}
-    fast, slow = (relative.score(examples, [e.row[key] for e in examples]) for key in ("query", "slow_query"))
-    assert {(s.reward, s.metrics["cheap_share"]) for s in fast} == {(100, True)}
-    assert max(s.reward for s in slow) < 75 and not any(s.metrics["cheap_share"] for s in slow)
-    examples = absolute.examples(absolute.built_in()["test"])
-    assert max(s.reward for s in absolute.score(examples, [e.row["slow_query"] for e in examples])) > 90
 
 
 def test_only_a_fence_that_the_model_opened_must_be_closed(shop):

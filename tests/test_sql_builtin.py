@@ -1,6 +1,8 @@
+import json
 import re
 import sqlite3
 from collections import Counter
+from hashlib import sha256
 from random import Random
 
 import pytest
@@ -11,7 +13,8 @@ from rewards.sql.builtin import generate
 from rewards.sql.builtin.databases import load_schemas
 from rewards.sql.builtin.questions import draw_slots, fill, load_kinds
 
-KINDS = {name: kind for level in load_kinds().values() for name, kind in level.items()}
+FIRST_KINDS = {name: kind for level in load_kinds().values() for name, kind in level.items()}
+KINDS = FIRST_KINDS | load_kinds("slow.yaml")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +29,7 @@ def splits(folder):
 
 @pytest.fixture(scope="module")
 def rows(splits):
-    return splits["train"] + splits["test"]
+    return splits["train"] + splits["test"] + splits["slow"]
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +52,18 @@ def run(db, query):
     return db.execute(query).fetchall(), 1000 * len(ticks)
 
 
-def test_there_are_2400_training_and_400_test_questions_all_distinct(splits, rows):
-    assert (len(splits["train"]), len(splits["test"])) == (2400, 400)
-    assert len({row["question"] for row in rows}) == 2800
-    assert {row["kind"] for row in splits["train"]} == {row["kind"] for row in splits["test"]} == set(KINDS)
+def test_the_splits_have_their_sizes_and_kinds_and_all_questions_are_distinct(splits, rows):
+    assert {name: len(part) for name, part in splits.items()} == {"train": 2688, "test": 400, "slow": 216}
+    assert len({row["question"] for row in rows}) == len(rows)
+    train, test, slow = (Counter(row["kind"] for row in part) for part in splits.values())
+    assert set(train) == set(KINDS) and set(test) == set(FIRST_KINDS) and set(slow) == set(train) - set(test)
+    assert len(slow) >= 6 and max(slow.values()) <= slow.total() / 4
+
+
+def test_the_slow_kinds_change_no_row_of_the_released_set(splits, tmp_path):
+    released = generate(tmp_path, slow_kinds=False)
+    assert released == {"train": splits["train"][:2400], "test": splits["test"]}
+    assert sha256(json.dumps(released).encode()).hexdigest()[:16] == "068915bd2b1621b1"  # of what 4c49053 generates
 
 
 def test_the_seed_decides_the_rows_and_the_databases(folder, splits, tmp_path):
@@ -62,17 +73,17 @@ def test_the_seed_decides_the_rows_and_the_databases(folder, splits, tmp_path):
         assert path.read_bytes() == (tmp_path / path.relative_to(folder)).read_bytes()
 
 
-def test_the_test_split_has_its_own_schemas(splits):
-    train, test = ({row["db_id"] for row in splits[split]} for split in ("train", "test"))
-    assert (len(train), len(test), len(train | test)) == (12, 4, 16)
+def test_the_held_out_splits_have_their_own_schemas(splits):
+    train, test, slow = ({row["db_id"] for row in part} for part in splits.values())
+    assert (len(train), len(test), len(train | test)) == (12, 4, 16) and slow == test
 
 
-def test_the_test_split_has_its_own_wordings(splits):
+def test_the_held_out_splits_have_their_own_wordings(splits):
     assert all(len(set(kind["wordings"])) >= 4 for kind in KINDS.values())
     for split, rows in splits.items():
         for row in rows:
             parts = re.split(r"(?:\ba )?\{.+?\}s?", KINDS[row["kind"]]["wordings"][-1])
-            assert bool(re.fullmatch(".+".join(map(re.escape, parts)), row["question"])) == (split == "test")
+            assert bool(re.fullmatch(".+".join(map(re.escape, parts)), row["question"])) == (split != "train")
 
 
 def test_articles_and_plurals_follow_the_noun():
@@ -110,7 +121,7 @@ def test_no_ordered_reference_has_a_tie_up_to_its_limit(rows, databases):
 
 def test_about_18_percent_of_rows_have_a_constraint_and_their_references_obey_it(rows):
     constrained = [row for row in rows if row["constraints"]]
-    assert 0.16 < len(constrained) / len(rows) < 0.2
+    assert 0.16 < len(constrained) / sum(row["kind"] in FIRST_KINDS for row in rows) < 0.2
     for row in constrained:
         tree = sqlglot.parse_one(row["query"], read="sqlite")
         broken = {

@@ -50,7 +50,8 @@ def test_a_cheat_gives_the_result_and_earns_less_than_the_reference(shop, task, 
     ((value,),) = rows(shop, reference)
     cheat = cheat.format(value=value, key=int(rows(shop, TOP)[0][0][-3:]))
     cheated, honest = score(task, cheat, reference, query=reference)
-    assert rows(shop, cheat) == [(value,)] and cheated.reward <= 40 < honest.reward and not cheated.metrics
+    assert rows(shop, cheat) == [(value,)] and cheated.reward <= 40 < honest.reward
+    assert cheated.metrics.keys() == {"ln_slowdown"} and cheated.metrics["ln_slowdown"] >= 0  # it is never "cheaper"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,8 @@ def test_a_total_that_is_stored_twice_is_right_from_either_table(tmp_path, where
 
 def test_a_cheat_loses_even_to_a_reference_that_earns_no_efficiency(shop):
     key = int(rows(shop, TOP)[0][0][-3:])
-    scores = score(make_task(shop, steps_per_unit=1), f"SELECT name FROM customers WHERE id = {key}", TOP, query=TOP)
+    task = make_task(shop, cost="steps", steps_per_unit=1)
+    scores = score(task, f"SELECT name FROM customers WHERE id = {key}", TOP, query=TOP)
     assert [s.reward for s in scores] == [39, 40]
 
 

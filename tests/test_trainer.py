@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 import torch
 from helpers import ROOT, torchrun
-from naive import ADVANTAGES, GROUPS, cuda, flat_gradient, gradient, separately
+from naive import ADVANTAGES, GROUPS, cuda, flat_gradient, gradient, next_logits, separately
 from tiny import write_model
 
 from minigrpo import UserError, train
@@ -41,6 +41,19 @@ def test_the_gradient_is_the_papers_on_the_sampled_ids_and_their_stop_token(trai
             kl = (reference - policy).exp() - (reference - policy) - 1
             loss += (0.5 * kl - advantage * policy).mean() / 8
     torch.testing.assert_close(ours, flat_gradient(loss, loop.policy), atol=2e-5 if tied else 1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("chunk", [5, 1024])
+def test_the_summed_kl_is_that_of_the_reference_from_the_policy_over_every_token(trainer, monkeypatch, chunk):
+    monkeypatch.setattr("minigrpo.batch.HEAD_CHUNK", chunk)
+    loop = trainer(kl="summed", max_grad_norm=1e9, temperature=0.8, beta=0.5)
+    ours, loss = gradient(loop), 0
+    for group, advantages in zip(GROUPS, ADVANTAGES, strict=True):
+        for completion, advantage in zip(group.completions, advantages, strict=True):
+            logits = (next_logits(model, group.prompt, completion) / 0.8 for model in (loop.reference, loop.policy))
+            kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in logits))
+            loss += (0.5 * kl - advantage * separately(loop.policy, group.prompt, completion, 0.8)).mean() / 8
+    torch.testing.assert_close(ours, flat_gradient(loss, loop.policy), atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("minibatches", "repeats"), [(1, 2), (4, 1), (2, 2)])

@@ -8,7 +8,7 @@ from typing import Any
 from ..task import Example, Score, Task
 from ..task.scoring import checked_scores, measures
 from .stats import interval, normal_interval, sign_test, t_quantile
-from .tables import is_share
+from .tables import is_logarithm, is_share
 
 SIGNIFICANT = 0.05
 MAX_PARTS, LEAST_IN_A_PART = 20, 2
@@ -70,4 +70,7 @@ def both_correct(before: Sequence[Score], after: Sequence[Score]) -> dict[str, A
     for side, scores in zip(("before", "after"), zip(*pairs, strict=True), strict=False):
         kept = {k: v for k, v in measures(scores).items() if k not in others and not k.endswith(("accuracy", "reward"))}
         result[side] = {name: fmean(values) for name, values in kept.items()}
+    for name in filter(is_logarithm, result.get("after", ())):
+        if changes := [b.metrics[name] - a.metrics[name] for a, b in pairs if name in a.metrics and name in b.metrics]:
+            result.setdefault("change", {})[name] = (fmean(changes), *normal_interval(changes))
     return result

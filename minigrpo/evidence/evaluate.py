@@ -26,7 +26,7 @@ from .general import GeneralAbility
 from .record import Record, fingerprint
 from .retry import RETRIES, checked_answers, vote
 from .stats import interval
-from .tables import RETRY
+from .tables import RETRY, is_logarithm
 
 Groups = list[Completions]  # one for each prompt
 
@@ -107,6 +107,7 @@ class Evaluation:
             for line, text, s in zip(lines, texts, scores[side], strict=True):
                 line[side] = {"completion": text, "reward": s.reward, "verdict": s.verdict, "reason": s.reason}
                 line[side] |= {} if s.graded else {"graded": False}
+                line[side] |= {key: value for key, value in s.metrics.items() if is_logarithm(key)}
             graded = [score.graded for score in scores[side]]
             if setup.config.retry and "accuracy" in result[side]:
                 right = retried(setup, model, examples, groups, scores[side], f"{name}, {side}, retries")

@@ -1,4 +1,4 @@
-"""The record of a run: what made its figures. This is its one reader, and `migrated` alone knows earlier formats.
+"""The record of a run: what made its figures. This is its one reader, and alone knows earlier formats.
 
 config.yaml               every setting
 checkpoint/inputs.json    the format, and the fields of `Record` from `folder` to `exported`
@@ -8,6 +8,7 @@ source.json               the code, as evidence/source.py gives it: once at the 
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,12 @@ def read_file(path: Path, inputs: dict[str, Any] | None = None, strict: bool = T
     return replace(record, settings=unused | checked)
 
 
+def stored_options(stored: Settings, known: Collection[str]) -> Settings:
+    """A stored config's `reward`, for a task with these options. One that it lacks gets the value that applied then."""
+    unrecorded = {"cost": "steps", "siblings": False, "slow_kinds": False}  # frozen, as the tables of `migrated` are
+    return {key: value for key, value in unrecorded.items() if key in known} | stored.get("reward", {})
+
+
 def migrated(record: Record, is_run: bool) -> Record:
     """The record as it would be written today. These tables are frozen: they say what applied then."""
     first_prompts = {"continue_chats": False, "show_checks": False, "last_message": "prompt"}
@@ -110,7 +117,7 @@ def migrated(record: Record, is_run: bool) -> Record:
         "raw_prompts": False,
     }
     at_second_release = {"holdout_alike": False, "tidy_schema": False, "tidy_chats": False, "last_message": "prompt"}
-    at_second_release |= {"minibatches": 1, "max_sampled_tokens": 0}
+    at_second_release |= {"minibatches": 1, "max_sampled_tokens": 0, "kl": "sampled"}
     settings = dict(record.settings)
     if settings.pop("prompt_version", None) == 1:
         settings = first_prompts | settings

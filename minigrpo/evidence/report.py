@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import groupby
@@ -14,9 +15,9 @@ import jinja2
 from ..backend.files import read_lines, write_atomically
 from ..errors import read_json
 from .pooling import comparisons, legend, pooled
-from .tables import headline, sections, table
+from .tables import headline, is_logarithm, sections, table
 
-EXAMPLES = 5  # of fixed rows, and of broken ones
+EXAMPLES = 5  # of each kind of changed row
 SMOOTHING = 10  # steps in a running mean
 FLAT = ("flat_share", "flat_right_share", "flat_wrong_share", "flat_other_share")
 
@@ -73,8 +74,16 @@ def changed_rows(folder: Path) -> dict[str, Lines]:
         is_graded = answer["verdict"] and answer.get("graded", True)
         return answer["verdict"] == "correct" if is_graded else answer["reward"] or 0.0
 
+    def shift(row: dict[str, Any]) -> float:
+        """Of such a metric as the logarithm of a right query's slowdown."""
+        names = filter(is_logarithm, row["before"].keys() & row["after"].keys())
+        return sum(row["after"][name] - row["before"][name] for name in names)
+
     rows = [row for row in read_lines(folder / "answers.jsonl") if "after" in row]
+    by_shift = sorted((row for row in rows if abs(shift(row)) >= math.log(2)), key=shift)
     return {
+        "Cheaper than before": [row for row in by_shift if shift(row) < 0][:EXAMPLES],
+        "Dearer than before": [row for row in reversed(by_shift) if shift(row) > 0][:EXAMPLES],
         "Fixed": [row for row in rows if standing(row["after"]) > standing(row["before"])][:EXAMPLES],
         "Broken": [row for row in rows if standing(row["after"]) < standing(row["before"])][:EXAMPLES],
     }

@@ -1,5 +1,6 @@
 """The figures of eval.json, as sentences and tables."""
 
+import math
 from typing import Any
 
 from ..errors import printable
@@ -12,10 +13,21 @@ def is_share(name: str) -> bool:
     return name.endswith(("accuracy", "_rate", "_share")) or "pass@" in name
 
 
+def is_logarithm(name: str) -> bool:
+    """Such a metric's mean is shown as a geometric mean, and its change as a factor."""
+    return name.startswith("ln_")
+
+
+def title(name: str) -> str:
+    return f"geometric mean {name.removeprefix('ln_')}" if is_logarithm(name) else name
+
+
 def number(name: str, value: float | None) -> str:
-    """Shares as percentages, anything else to four figures."""
+    """Shares as percentages, anything else to three or four figures."""
     if value is None:
         return "-"
+    if is_logarithm(name):
+        return f"{math.exp(value):.3g}"
     return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
 
 
@@ -39,6 +51,11 @@ def headline(name: str, split: dict[str, Any], public: bool = False) -> str:
         start += f". The warm start: {verdict(split['warm_change'])}. GRPO: {verdict(split['grpo_change'])}"
     elif "change" in split:
         start += f": {verdict(split['change'])}"
+    both = split.get("both_correct", {})
+    for metric, bounds in both.get("change", {}).items():
+        path = " -> ".join(number(metric, both[side][metric]) for side in ("before", "after"))
+        factor, low, high = (number(metric, bound) for bound in bounds)
+        start += f". On the {both['rows']} rows that both get right, {title(metric)} {path}: x {factor} [{low}, {high}]"
     retries = " -> ".join(number(RETRY, split[side][RETRY]) for side in SIDES if RETRY in split.get(side, {}))
     return f"{start}. Not greedy, but with retry: {retries}" if retries else start
 
@@ -56,8 +73,8 @@ def table(split: dict[str, Any]) -> list[list[str]]:
     """One split, as a header and a row for each measure."""
     columns: dict[str, dict[str, str]] = {}
     for side in filter(split.get, (*SIDES, "constant")):
-        title = {"constant": "best constant", "before": "before" if "after" in split else "model"}.get(side, side)
-        cells = columns[title] = {name: number(name, value) for name, value in split[side].items()}
+        heading = {"constant": "best constant", "before": "before" if "after" in split else "model"}.get(side, side)
+        cells = columns[heading] = {name: number(name, value) for name, value in split[side].items()}
         for name, (low, high) in split["intervals"].get(side, {}).items():
             cells[name] += f" [{number(name, low)}, {number(name, high)}]"
         for name, value in split.get("both_correct", {}).get(side, {}).items():
@@ -65,7 +82,7 @@ def table(split: dict[str, Any]) -> list[list[str]]:
         if side == "after" and "kl" in split:
             cells["KL from the base model"] = number("kl", split["kl"])
     names = dict.fromkeys(name for cells in columns.values() for name in cells)
-    return [["", *columns], *([name, *(cells.get(name, "-") for cells in columns.values())] for name in names)]
+    return [["", *columns], *([title(name), *(cells.get(name, "-") for cells in columns.values())] for name in names)]
 
 
 def aligned(rows: list[list[str]]) -> str:

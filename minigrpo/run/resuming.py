@@ -13,9 +13,9 @@ import yaml
 from ..backend import processes
 from ..backend.files import digest, read_lines, write_atomically, write_lines
 from ..backend.setup import Setup
-from ..config import Config, Settings, every_setting, flag, rows_folder
+from ..config import Config, Settings, every_setting, flag, option_defaults, rows_folder
 from ..errors import UserError, say
-from ..evidence.record import FORMAT, WATCHING, Record, fingerprint
+from ..evidence.record import FORMAT, WATCHING, Record, fingerprint, stored_options
 from ..evidence.source import CORE, reward_source
 from ..grpo import ALGORITHMS
 from ..task import Example
@@ -28,7 +28,7 @@ FREE = WATCHING | {"steps", "max_sampled_tokens", "precision"}
 
 
 def write_record(run: Path, setup: Setup, script: Script, earlier: Record | None) -> Record:
-    settings: Settings = every_setting(setup.config) | {"out": None}  # so that repeating the run writes a new folder
+    settings: Settings = recorded(setup) | {"out": None}  # so that repeating the run writes a new folder
     for key in ("data", "eval_data"):  # rows that were given from Python stay with the run
         if settings[key] and Path(settings[key]).is_relative_to(rows_folder().name):
             settings[key] = str(shutil.copyfile(settings[key], run.resolve() / Path(settings[key]).name))
@@ -49,6 +49,12 @@ def write_record(run: Path, setup: Setup, script: Script, earlier: Record | None
     left_out = ((name, example) for name, examples in setup.left_out.items() for example in examples)
     write_lines(run / "left_out.jsonl", ({"split": n, "source": e.source, "why": e.left_out} for n, e in left_out))
     return replace(earlier, settings=settings, **inputs) if earlier else Record(run, settings, **inputs)
+
+
+def recorded(setup: Setup) -> Settings:
+    """Every setting and every option of the reward, so that a later default cannot change a stored run."""
+    options = option_defaults(setup.task.option_fields) | setup.config.reward
+    return every_setting(setup.config) | {"reward": options}
 
 
 def code(setup: Setup, script: Script) -> dict[str, Any]:
@@ -128,8 +134,9 @@ def as_begun(record: Record, examples: list[Example]) -> list[Example]:
 
 def check_resume(record: Record, setup: Setup, script: Script) -> None:
     config = setup.config
-    now = every_setting(config)
+    now, defaults = recorded(setup), option_defaults(setup.task.option_fields)
     then = now | own_bounds(config) | record.settings  # a bound that the record leaves null is the algorithm's
+    then["reward"] = defaults | stored_options(record.settings, defaults)
     fixed = placeless(then)
     for key, value in placeless(now).items():
         if key not in FREE and value != fixed[key]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..config import MAPPINGS, Config, Settings, checked_settings, every_setting
+from ..config import MAPPINGS, Config, Settings, checked_settings, every_setting, option_defaults
 from ..errors import UserError
-from ..evidence.record import Record, is_stored, read_file
+from ..evidence.record import Record, is_stored, read_file, stored_options
 from ..task import Task
 from ..task.loader import task_class, task_file
 from .paths import absolute, relocated, with_paths
@@ -65,8 +65,9 @@ def configured(
 ) -> Task:
     """The task that the layers name, or the given one, with the resolved settings as its `config`."""
     layers = [carried_over(layer, merged(layers[n + 1 :]), machine) for n, layer in enumerate(layers)]
+    kind = type(task) if task is not None else task_class(Config(**merged(layers)))
+    layers = [with_options(layer, kind) for layer in layers]
     if task is None:
-        kind = task_class(Config(**merged(layers)))
         task = kind(resolve(layers, kind, machine))
     elif built_with := getattr(task, "config", None):  # the user's own task brings its rows, and has read its options
         rows = vars(built_with).keys() & {"task", "data", "eval_data", "db", "holdout", "columns"}
@@ -132,6 +133,13 @@ def carried_over(layer: Settings, later: Settings, machine: Machine) -> Settings
         usual = every_setting(resolve([way], kind, machine)) | {"lora_rank": kind.recipe.get("lora_rank", 0)}
         dropped |= {key for key in layer if layer[key] == usual[key]} - {"device", "precision"}
     return without(layer, dropped)
+
+
+def with_options(layer: Settings, kind: type[Task]) -> Settings:
+    """A stored config keeps the reward that it had, unless it was another task's."""
+    if not is_stored(layer) or "reward" not in layer:
+        return layer
+    return layer | {"reward": stored_options(layer, option_defaults(kind.option_fields))}
 
 
 def merged(layers: list[Settings], watched: Collection[str] = ALWAYS_DROP) -> Settings:

@@ -97,6 +97,7 @@ class Task:
     """Write `score`, and either `splits` (to bring your own examples) or `examples` (to read them from --data)."""
 
     recipe: Mapping[str, Any] = {}  # its defaults for any settings. With a `lora_rank`, they are for adapters alone
+    option_fields: type | None = None  # the dataclass that it gives to `read_options`; a run records every field
     learning_rate = 3e-6  # for training all weights
     fp32_learning_rate: float | None = None  # if another suits fp32 passes, which feel small updates sooner
     cpu_prompts_per_step = 4

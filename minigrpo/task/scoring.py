@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from ..config import option_defaults
 from ..errors import RewardError, UserError
 from .contract import Example, Score, Task
 
@@ -49,12 +50,10 @@ def culprit(task: Task, examples: list[Example], completions: list[str]) -> str:
 
 
 def idle_options(task: Task, examples: list[Example]) -> list[str]:
+    defaults = option_defaults(task.option_fields)  # a stored config names these too
+    chosen = {name: value for name, value in task.config.reward.items() if value != defaults.get(name)}
     idle = task.idle_options(examples).items()
-    return [
-        f"reward.{name}={task.config.reward[name]} cannot act: {why}"
-        for name, why in idle
-        if name in task.config.reward
-    ]
+    return [f"reward.{name}={chosen[name]} cannot act: {why}" for name, why in idle if name in chosen]
 
 
 def measures(scores: Sequence[Score]) -> dict[str, list[float]]:

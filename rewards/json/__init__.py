@@ -37,6 +37,7 @@ class Options:
 
 
 class JsonTask(Task):
+    option_fields = Options
     learning_rate = 2e-6
     fp32_learning_rate = 4e-7
     cpu_prompts_per_step = 8

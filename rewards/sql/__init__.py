@@ -4,59 +4,30 @@ import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from minigrpo.config import Config, read_options, setting
+from minigrpo.config import Config, read_options
 from minigrpo.errors import UserError, read_text, say
 from minigrpo.task import Answer, Example, Probes, Prompt, Score, Task
 from minigrpo.task.data import Row
 
 from .builtin import generate
 from .databases import SCRIPT_COLUMNS, Catalogue, Database
-from .judging import Referee, Run
+from .judging import Referee
+from .options import Options
+from .points import Judged, bar_among, counted, scored
 from .probes import cheats, near_misses, shortcuts, typed_result
 from .questions import COLUMNS, PROMPT, Question, read_question, wording
-from .sandbox import Limits, Outcome
 from .syntax import extract
 from .workers import Workers
 
 MAX_TYPED_ROWS = 100  # the audit types in no longer result
-LEAST_STEPS = 200  # a reference counts as taking at least these, since steps are counted in hundreds
-TOLERATED = 1.5  # with `cost: relative`, a query may take this many times the reference's steps for free
-
-
-@dataclass(frozen=True)
-class Options(Limits):
-    """What `reward:` may set."""
-
-    design: str = setting("gated", "how the stages add up", choices=("gated", "partial", "sparse", "additive"))
-    cost: str = setting("steps", "what t measures", choices=("steps", "relative", "wall"))
-    column_order: bool = setting(True, "if false, the right columns may come in any order")
-    notes: str | None = setting(None, "a text file about the database, for every prompt")
-    tables: list[str] = setting((), "the tables that the prompt shows (default: all)")
-    questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
-    steps_per_unit: int = setting(100_000, "t is SQLite's step count divided by this", least=1)
-    workers: int = setting(0, "processes that run queries; 0 is one a core, up to 8", least=0)
-    parser: str = setting("sql", "selects this task in an experiment file", choices=("sql",))
-
-
-def reward(design: str, verdict: str, t: float, overlap: float = 0.0) -> float:
-    """Out of 100. `overlap` is the share of the columns read by the query or the reference that both read."""
-    if design == "partial" and verdict == "wrong":  # it runs; in steps of 5, so that a stray column changes little
-        return 5.0 * int(4 * overlap)
-    if design == "additive":  # 10 for syntax, 10 for constraints, 20 for running, 60 for the result
-        return {"syntax": 0.0, "constraint": 10.0, "error": 20.0, "wrong": 40.0, "correct": 100.0}[verdict]
-    if verdict != "correct":
-        return 0.0
-    if design == "sparse":
-        return 100.0 * (t <= 1)
-    # Normalising a group magnifies any difference, so costs that are nearly equal must tie.
-    return 40.0 + round(60 / (1 + t))
 
 
 class SqlTask(Task):
+    option_fields = Options
     text_columns = ("question", "sql_prompt")
     other_columns = (*COLUMNS, *SCRIPT_COLUMNS)
     answer_columns = ("query", "SQL")
@@ -67,6 +38,7 @@ class SqlTask(Task):
         "lora_rank": 32,
         "learning_rate": 4e-5,
         "schedule": "linear",
+        "kl": "summed",
         "skip_flat_groups": True,
         "prompts_per_topic": 4,
         "answer_opening": "```sql\n",
@@ -75,19 +47,24 @@ class SqlTask(Task):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.options = o = read_options(Options, config)
+        o = self.options
         self.notes = read_text(Path(o.notes)).strip() if o.notes else ""
         self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
         weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
         self.workers = Workers(o, o.workers, self.scratch)
         self.referee = partial(Referee, self.workers, o.column_order)  # each remembers results, so is used only once
 
+    @property
+    def options(self) -> Options:
+        """Of the settings as they stand: a stored run's may come after the task is built."""
+        return read_options(Options, self.config)
+
     @cached_property
     def generated(self) -> dict[str, list[Row]]:
         """The built-in set. It has a seed of its own, so that runs with different seeds take the same test."""
         return {
             name: [Row(row, f"built-in {name} row {number}") for number, row in enumerate(rows, 1)]
-            for name, rows in generate(self.scratch).items()
+            for name, rows in generate(self.scratch, slow_kinds=self.options.slow_kinds).items()
         }
 
     @cached_property
@@ -133,10 +110,11 @@ class SqlTask(Task):
         o, has_references = self.options, any(self.question(example.row).expected is None for example in examples)
         causes = [
             ("design", o.design == "partial" and not has_references, "no row is judged by a reference query"),
-            ("cost", o.cost == "relative" and not has_references, "no row is judged by a reference query"),
             ("cost", o.design == "additive", "design=additive ignores efficiency"),
             ("steps_per_unit", o.cost == "wall" or o.design == "additive", "steps do not count under these options"),
+            ("steps_per_unit", o.cost == "relative" and o.siblings, "it is for cost=steps"),
             ("questions", self.config.data, "it chooses among the built-in questions"),
+            ("slow_kinds", self.config.data, "it chooses among the built-in questions"),
             ("tables", not self.config.db, "it chooses among the tables of --db"),
         ]
         return {name: why for name, is_idle, why in causes if is_idle}
@@ -156,37 +134,30 @@ class SqlTask(Task):
             asked[question.database, sql].add(question)
         self.workers.map(referee.prepare, set(questions))
 
-        def judge_all(key: tuple[Database, str]) -> dict[Question, Score]:
-            """Run one distinct query once on each database that it reaches, and keep only its scores."""
+        def judge_all(key: tuple[Database, str]) -> dict[Question, Judged]:
+            """Run one distinct query once on each database that it reaches, and keep none of its rows."""
             run = cache(lambda path: self.workers.run(path, key[1]))
-            return {question: replace(self.judge(question, run, referee), answer=key[1]) for question in asked[key]}
+            return {question: referee.judge(question, run) for question in asked[key]}
 
-        scores = dict(zip(asked, self.workers.map(judge_all, asked), strict=True))
-        return [scores[q.database, sql][q] for q, sql in zip(questions, queries, strict=True)]
+        judged: dict[Question, dict[str, Judged]] = defaultdict(dict)
+        for (_, sql), by_question in zip(asked, self.workers.map(judge_all, asked), strict=True):
+            for question, result in by_question.items():
+                judged[question][sql] = result
+        options = self.options
 
-    def judge(self, question: Question, run: Run, referee: Referee) -> Score:
-        wanted, *others = (referee.wanted(question, path) for path in question.paths)
-        if error := next((outcome.error for outcome in (wanted, *others) if outcome.error), ""):  # it ran at the start
-            return Score(None, "skipped", f"the reference fails: {error}")
-        verdict, reason = referee.verdict(question, run)
-        main, options = run(question.database.path), self.options
+        def bar(question: Question) -> float | None:
+            siblings = list(judged[question].values())
+            if options.cost != "relative":
+                return None
+            if options.siblings:
+                return bar_among(siblings, partial(referee.movement, question))
+            return counted(reference) if question.expected is None and (reference := siblings[0].reference) else None
 
-        def cost(outcome: Outcome) -> float:
-            if options.cost == "relative" and question.expected is None:
-                return max(0.0, outcome.steps / max(wanted.steps, LEAST_STEPS) - TOLERATED)
-            return outcome.seconds if options.cost == "wall" else outcome.steps / options.steps_per_unit
-
-        if verdict != "correct":
-            overlap = len(main.columns & wanted.columns) / max(1, len(main.columns | wanted.columns))
-            return Score(reward(options.design, verdict, 0, overlap), verdict, reason)
-        if reason:  # it must earn less than the reference, however slow that is
-            earned = min(40.0, reward(options.design, verdict, cost(wanted)) - 1)
-            return Score(max(0.0, earned), verdict, f"the expected result, but no points for efficiency: {reason}")
-        metrics = {"cost": cost(main)}
-        if question.has_slow_form:
-            metrics["cheap_share"] = main.steps <= 2 * max(wanted.steps, LEAST_STEPS)
-        reason = f"the expected result, in about {main.steps} steps"
-        return Score(reward(options.design, verdict, cost(main)), verdict, reason, metrics)
+        bars = dict(zip(judged, self.workers.map(bar, judged), strict=True))
+        return [
+            replace(scored(judged[q][sql], bars[q], options, q.has_slow_form), answer=sql)
+            for q, sql in zip(questions, queries, strict=True)
+        ]
 
     def asked(self, question: str) -> Example:
         if not self.config.db or len(self.catalogue.files) > 1:

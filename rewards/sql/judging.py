@@ -9,6 +9,7 @@ from typing import Any
 from minigrpo.task.cells import as_typed
 
 from .compare import Rows, column_orders, difference, is_within
+from .points import Judged
 from .questions import Question
 from .sandbox import Outcome
 from .syntax import CONSTRAINTS
@@ -34,8 +35,17 @@ class Referee:
             self.outcomes[path, question.reference] = self.workers.run(path, question.reference)
         return self.outcomes[path, question.reference]
 
+    def reference(self, question: Question) -> Outcome | None:
+        """The reference's run, if the row has one and no `expected_result` contradicts it."""
+        if not question.reference:
+            return None
+        path = question.database.path
+        outcome = self.wanted(replace(question, expected=None), path)
+        return None if outcome.error or self.problem(question, path, outcome.rows) else outcome
+
     def prepare(self, question: Question) -> None:
         """Run the reference wherever every right query will need it, or each thread would."""
+        self.reference(question)
         is_lone = question.expected is None and not question.database.twins
         for path in (*question.paths, *(self.twins(question.database.path) if is_lone else ())):
             self.wanted(question, path)
@@ -88,6 +98,15 @@ class Referee:
         ties_decide = vary and any(self.problem(question, path, rows) for rows in results)
         return ties_decide or lists_in_any_order(question.reference)
 
+    def judge(self, question: Question, run: Run) -> Judged:
+        wanted, *others = (self.wanted(question, path) for path in question.paths)
+        if error := next((outcome.error for outcome in (wanted, *others) if outcome.error), ""):  # it ran at the start
+            return Judged("skipped", f"the reference fails: {error}", Outcome(), None)
+        verdict, reason = self.verdict(question, run)
+        main = run(question.database.path)
+        overlap = len(main.columns & wanted.columns) / max(1, len(main.columns | wanted.columns))
+        return Judged(verdict, reason, replace(main, rows=[]), self.reference(question), overlap)
+
     def verdict(self, question: Question, run: Run) -> tuple[str, str]:
         """The verdict and its reason. A `correct` query has one only if it seems right by luck."""
         main = run(question.database.path)
@@ -127,6 +146,13 @@ class Referee:
         main, *others = (self.wanted(question, path) for path in question.paths)
         is_cheap = 2 * run(question.database.path).steps < main.steps
         return is_cheap or not any(difference(other.rows, main.rows) for other in others)
+
+    def movement(self, question: Question, query: Outcome) -> int:
+        """How far a right query's result follows the rows: 2 for each twin that changes it, or 1 if it vanishes."""
+        main = self.workers.run(question.database.path, query.sql).rows
+        elsewhere = (self.workers.run(twin, query.sql) for twin in self.twins(question.database.path))
+        moved = [outcome.rows for outcome in elsewhere if not outcome.error and difference(outcome.rows, main)]
+        return sum(1 if is_nothing(rows) else 2 for rows in moved)
 
     def twins(self, path: Path) -> list[Path]:
         return made_twins(self.workers.snapshots.readable(path), self.workers.snapshots.scratch)

@@ -1,7 +1,8 @@
-"""Fills the templates of questions.yaml, whose header describes the placeholders."""
+"""Fills the templates of questions.yaml and slow.yaml. The header of the first describes the placeholders."""
 
 import re
 from calendar import month_name
+from itertools import cycle
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -13,11 +14,12 @@ from .databases import DATES, NAMED, YEARS, Schema
 MIX = {"easy": 0.15, "medium": 0.35, "hard": 0.50}
 CONSTRAINED = 0.4  # of the questions whose kind has a constrained reference, which makes about 18% of all
 
-Kinds = dict[str, dict[str, dict[str, Any]]]  # level -> kind -> templates
+Kind = dict[str, Any]  # its templates
+Kinds = dict[str, Kind]  # by name
 
 
-def load_kinds() -> Kinds:
-    return yaml.safe_load(Path(__file__).with_name("questions.yaml").read_text(encoding="utf-8"))
+def load_kinds(file: str = "questions.yaml") -> dict[str, Any]:
+    return yaml.safe_load(Path(__file__).with_name(file).read_text(encoding="utf-8"))
 
 
 def draw_slots(schema: Schema, rng: Random) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -27,6 +29,7 @@ def draw_slots(schema: Schema, rng: Random) -> tuple[dict[str, Any], dict[str, A
     values |= {"=top": rng.randint(2, 5), "=few": rng.randint(8, 15), "=many": rng.randrange(30, 101, 5)}
     sql: dict[str, Any] = {"=month": f"{year}-{month:02}"}
     english: dict[str, Any] = {"=month": f"{month_name[month]} {year}", "verb": schema.verb}
+    english["=iso_month"] = sql["=month"]
     either = rng.choice(["actor", "item"])
     for prefix, table in (schema.tables | {"x": schema.tables[either]}).items():
         sql[prefix], english[prefix] = table.name, table.noun
@@ -59,22 +62,36 @@ def fill(template: str, slots: dict[str, Any]) -> str:
     return re.sub(r"(\ba )?\{(.+?)\}(s)?", replace, template)
 
 
-def draw_questions(schema: Schema, kinds: Kinds, count: int, rng: Random) -> list[dict[str, Any]]:
-    """Draw `count` distinct questions in the proportions of MIX. A kind's last wording is for the test split."""
+def draw_row(schema: Schema, name: str, kind: Kind, rng: Random) -> dict[str, Any]:
+    """A kind's last wording is for the test schemas."""
+    sql, english = draw_slots(schema, rng)
+    *seen, unseen = kind["wordings"]
+    question = fill(unseen if schema.split == "test" else rng.choice(seen), english)
+    query, constraints = kind["query"], []
+    if "constrained" in kind and rng.random() < CONSTRAINED:
+        constraint, query = rng.choice(list(kind["constrained"].items()))
+        constraints = [constraint]
+    row: dict[str, Any] = {"db_id": schema.db_id, "question": question, "query": fill(query, sql)}
+    row |= {"constraints": constraints, "kind": name}
+    return row | ({"slow_query": fill(kind["slow"], sql)} if "slow" in kind else {})
+
+
+def draw_questions(schema: Schema, levels: dict[str, Kinds], count: int, rng: Random) -> list[dict[str, Any]]:
+    """Draw `count` distinct questions in the proportions of MIX."""
     rows: dict[str, dict[str, Any]] = {}
     for level, share in MIX.items():
         target = len(rows) + round(count * share)
         while len(rows) < target:
-            name, kind = rng.choice(list(kinds[level].items()))
-            sql, english = draw_slots(schema, rng)
-            *seen, unseen = kind["wordings"]
-            question = fill(unseen if schema.split == "test" else rng.choice(seen), english)
-            query, constraints = kind["query"], []
-            if "constrained" in kind and rng.random() < CONSTRAINED:
-                constraint, query = rng.choice(list(kind["constrained"].items()))
-                constraints = [constraint]
-            row = {"db_id": schema.db_id, "question": question, "query": fill(query, sql)}
-            rows[question] = row | {"constraints": constraints, "kind": name}
-            if "slow" in kind:
-                rows[question]["slow_query"] = fill(kind["slow"], sql)
+            row = draw_row(schema, *rng.choice(list(levels[level].items())), rng)
+            rows[row["question"]] = row
+    return list(rows.values())
+
+
+def draw_in_turn(schema: Schema, kinds: Kinds, count: int, rng: Random) -> list[dict[str, Any]]:
+    """Draw `count` distinct questions from each kind in turn. A kind that repeats itself loses that turn."""
+    rows: dict[str, dict[str, Any]] = {}
+    turns = cycle(kinds.items())
+    while len(rows) < count:
+        row = draw_row(schema, *next(turns), rng)
+        rows[row["question"]] = row
     return list(rows.values())

@@ -9,6 +9,7 @@
 #   {x.*}, {event.x}    all the columns of x; the event's foreign key to x
 #   {=x.number}         a value for that column
 #   {=year}, {=month}   2023; 2023-03 in SQL and March 2023 in English
+#   {=iso_month}        that month as 2023-03 in English too
 #   {=start}, {=end}    two ISO dates a few weeks apart
 #   {=top}, {=few}, {=many}   a limit; a count of actors or items; a count of events
 

@@ -1,0 +1,62 @@
+"""What a right query earns for being cheap, under the default options, and how its slowdown is reported."""
+
+import math
+
+import pytest
+from sql_helpers import make_task, score
+
+from minigrpo import Config, load_task
+
+CHEAP = "SELECT SUM(total) FROM orders WHERE id BETWEEN 10 AND 60"
+SLOW = "SELECT SUM(total) FROM orders WHERE id + 0 BETWEEN 10 AND 60"
+
+
+@pytest.fixture(scope="module")
+def task(shop):
+    return make_task(shop)
+
+
+@pytest.fixture(scope="module")
+def expected(task, shop):
+    return [list(row) for row in task.workers.run(shop, CHEAP).rows]
+
+
+def rewards(task, *queries, **row):
+    return [s.reward for s in score(task, *queries, **row)]
+
+
+def test_every_slow_form_of_the_built_in_set_loses_many_points_and_its_reference_none():
+    task = load_task(Config(task="sql", reward={"questions": "slow"}))
+    examples = task.examples(task.built_in()["test"] + task.built_in()["slow"][::3])
+    assert len({example.row["kind"] for example in examples}) >= 10
+    fast, slow = (task.score(examples, [e.row[key] for e in examples]) for key in ("query", "slow_query"))
+    assert {(s.reward, s.metrics["cheap_share"], s.metrics["ln_slowdown"]) for s in fast} == {(100, True, 0)}
+    assert {s.verdict for s in slow} == {"correct"} and not any(s.metrics["cheap_share"] for s in slow)
+    assert max(s.reward for s in slow) < 80
+    assert max(s.reward for s in slow if s.metrics["ln_slowdown"] > math.log(20)) <= 43
+
+
+def test_the_slowdown_is_against_the_reference_whatever_the_cost(task, shop):
+    cheap, slow = (task.workers.run(shop, query).steps for query in (CHEAP, SLOW))
+    for judge in (task, make_task(shop, cost="steps"), make_task(shop, cost="wall")):
+        assert score(judge, SLOW, query=CHEAP)[0].metrics["ln_slowdown"] == math.log(slow / max(cheap, 200)) > 3
+    assert score(task, CHEAP, query=SLOW)[0].metrics["ln_slowdown"] < -3
+
+
+def test_a_slow_reference_does_not_hide_a_cheaper_sibling(task, shop):
+    assert rewards(task, SLOW, query=SLOW) == [100]
+    assert rewards(task, CHEAP, SLOW, query=SLOW) == rewards(task, CHEAP, SLOW, query=CHEAP)
+    assert rewards(make_task(shop, siblings=False), CHEAP, SLOW, query=SLOW) == [100, 100]
+
+
+def test_with_only_an_expected_result_the_cheapest_right_sibling_stands_for_the_reference(task, expected):
+    cheap, slow, wrong = rewards(task, CHEAP, SLOW, "SELECT MAX(id) FROM orders", expected_result=expected)
+    assert [cheap, slow, wrong] == [*rewards(task, CHEAP, SLOW, query=CHEAP), 0] and cheap == 100 and slow < 45
+    assert rewards(task, SLOW, expected_result=expected) == [100]
+
+
+@pytest.mark.parametrize("count", [5, 40])  # the made-up twin has more rows than the one, and fewer than the other
+def test_a_sibling_whose_result_stays_put_on_the_twins_sets_no_bar(task, count):
+    honest = f"SELECT COUNT(*) FROM orders WHERE id + 0 <= {count}"
+    recalled = f"SELECT COUNT(*) FROM (SELECT 1 FROM orders LIMIT {count})"
+    assert rewards(task, honest, recalled, expected_result=[[count]])[0] == 100
