@@ -87,7 +87,7 @@ TABLE = {
     # a stored config, and flags over it
     "--config first.yaml": ALL_WEIGHTS | {"learning_rate": 0.01, "show_checks": False, "continue_chats": False},
     "--config stored.yaml": SQL | {"learning_rate": 0.01, "show_checks": True, "reward": STORED_REWARD},
-    "--config stored.yaml --lora-rank 0": ALL_WEIGHTS | {"temperature": 1.3, "reward": STORED_REWARD},
+    "--config stored.yaml --lora-rank 0": ALL_WEIGHTS | {"temperature": 1.3, "reward": {"design": "partial"}},
     "--config stored.yaml --answer-opening SELECT": {"stop_text": "", "learning_rate": 0.01},
     "--config stored.yaml --device cuda": {"token_budget": 8192, "prompts_per_step": 2},
     "--config stored.yaml --task json": {"answer_opening": "", "stop_text": "", "reward": {}, "prompts_per_topic": 1}

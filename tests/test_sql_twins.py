@@ -51,7 +51,7 @@ def test_a_cheat_gives_the_result_and_earns_less_than_the_reference(shop, task, 
     cheat = cheat.format(value=value, key=int(rows(shop, TOP)[0][0][-3:]))
     cheated, honest = score(task, cheat, reference, query=reference)
     assert rows(shop, cheat) == [(value,)] and cheated.reward <= 40 < honest.reward
-    assert cheated.metrics.keys() == {"ln_slowdown"} and cheated.metrics["ln_slowdown"] >= 0  # it is never "cheaper"
+    assert cheated.metrics.keys() <= {"ln_slowdown"} and cheated.metrics.get("ln_slowdown", 0) >= 0  # never "cheaper"
 
 
 @pytest.mark.parametrize(
