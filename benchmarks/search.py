@@ -22,6 +22,7 @@ from minigrpo.evidence.record import read_record
 from minigrpo.run.prepare import prepare
 from minigrpo.run.settings import Choices
 from minigrpo.task.holdout import hold_out
+from rewards.sql.builtin.questions import load_kinds
 
 PLAN = Path(__file__).with_suffix(".yaml")
 VALIDATION_SHARE, VALIDATION_ROWS = 0.25, 192
@@ -31,6 +32,8 @@ def trial(config: Config) -> dict[str, Any]:
     task = load_task(config)
     rows = [example.row for example in task.splits()["train"]]
     parts = hold_out(rows, task.holdout_column or "topic", task.marks(rows), VALIDATION_SHARE, seed=0)
+    slow_kinds = load_kinds("slow.yaml")  # which `test` lacks too
+    parts["test"] = [row for row in parts["test"] if row.get("kind") not in slow_kinds]
     with patch.object(task, "splits", return_value={name: task.examples(part) for name, part in parts.items()}):
         folder = train(config, task)
         record = read_record(folder)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minigrpo import batch, sampler
+from minigrpo import batch, model, sampler
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.allocator import tune_allocator
 from minigrpo.backend.device import clock
@@ -33,12 +33,14 @@ PREFILL, COMPLETE, LEARN = sampler.GroupSampler.prefill, FastSampler.complete, T
 
 
 def unstacked(self: Attention, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
-    arch, tokens = self.arch, x.shape[1]
+    arch = self.arch
     qkv = self.qkv(x).unflatten(2, (-1, arch.head_width)).transpose(1, 2)
     q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)
     q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
     k, v = cache.extend(k, v, bias.shape[-1]) if cache else (k, v)
-    y = F.scaled_dot_product_attention(q, k, v, bias[:, :, :tokens], scale=arch.attention_scale, enable_gqa=True)
+    y = F.scaled_dot_product_attention(
+        q, k, v, bias[:, :, :: arch.heads // arch.kv_heads], scale=arch.attention_scale, enable_gqa=True
+    )
     return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -60,6 +62,11 @@ def prompts_apart(*arguments: Any) -> None:
 
 def full_rows(*arguments: Any) -> None:
     with patch.object(batch, "ATTENTION_PARITY", math.inf):
+        LEARN(*arguments)
+
+
+def in_one_block(*arguments: Any) -> None:
+    with patch.object(model, "BLOCK", math.inf):
         LEARN(*arguments)
 
 
@@ -104,6 +111,7 @@ TRICKS: dict[str, tuple[type, str, Callable[..., Any]]] = {
     "stacked heads": (Attention, "forward", unstacked),
     "a pair is computed once": (batch.Predictions, "log_probs", every_pair),
     "the last logits are kept": (batch.Predictions, "log_probs", all_recomputed),
+    "attention in blocks": (Trainer, "learn", in_one_block),
     "long rows are split": (Trainer, "learn", full_rows),
 }
 

@@ -34,6 +34,21 @@ def normalised_advantages(rewards: Tensor) -> Tensor:
     return centred / (variance.sqrt() + 1e-4)
 
 
+def tail_advantages(rewards: Tensor) -> Tensor:
+    """A = the sum, over the group's rises in reward, of (its share of the range) * (reached it / share that did - 1).
+
+    That is the gradient of log P(reaching each level), where GRPO follows P itself. So a rare success counts in full,
+    and a rare slip hardly at all. With two levels it is MaxRL.
+    """
+    known = ~rewards.isnan()
+    levels = rewards.sort(-1).values  # NaN comes last
+    rises = levels.diff().nan_to_num(0.0)  # [groups, rollouts - 1]
+    reached = rewards[..., None] >= levels[..., None, 1:]  # [groups, rollouts, rollouts - 1]
+    shares = reached.sum(-2, keepdim=True) / known.sum(-1)[..., None, None]
+    by_rise = (reached / shares - 1) * (rises / rises.sum(-1, keepdim=True))[..., None, :]
+    return by_rise.nansum(-1) * known
+
+
 # Policy losses: tokens -> the loss, and where it was clipped. Each is [completions, tokens], or [completions, 1].
 
 
@@ -126,6 +141,7 @@ class Algorithm:
 
 ALGORITHMS = {
     "grpo": Algorithm(),
+    "tail": Algorithm(advantages=tail_advantages, weights=mean_of_tokens),
     "dr_grpo": Algorithm(advantages=centred_advantages, weights=constant_weight),
     "dapo": Algorithm(weights=mean_of_tokens, clip_high=0.28, ignore_cut_off=True),
     "gspo": Algorithm(policy_loss=sequence_ratio_loss, clip_low=3e-4, clip_high=4e-4),

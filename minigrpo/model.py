@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Not cuDNN's, which plans anew for each shape, and with a mask can give NaN gradients (pytorch#196678).
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+BLOCK = 192  # tokens; see `attend`
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, torch.cat([b, a], dim=-1), sin)  # the first half of `sin` is negated
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+    """A CPU computes masked scores too. So it takes the tokens in blocks, each without the slots of later tokens."""
+    tokens, sharers = q.shape[2:4]
+    with sdpa_kernel(KERNELS):
+        if tokens <= BLOCK or not q.is_cpu:
+            return F.scaled_dot_product_attention(q.flatten(2, 3), k, v, attn_mask=bias, scale=scale)
+    seen, results = k.shape[2] - tokens, []
+    for block, terms in zip(q.split(BLOCK, dim=2), bias.split(BLOCK * sharers, dim=2), strict=True):
+        seen += block.shape[2]
+        results.append(attend(block, k[:, :, :seen], v[:, :, :seen], terms[..., :seen], scale))
+    return torch.cat(results, dim=2)
+
+
 class Attention(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -87,11 +101,9 @@ class Attention(nn.Module):
         if cache is not None:
             k, v = cache.extend(k, v, length=bias.shape[-1])
         # The heads that share a key head are stacked as more queries of one head, so no key is copied or read twice.
-        q = q.unflatten(1, (arch.kv_heads, -1)).flatten(2, 3)  # [rows, kv_heads, sharers * tokens, head_width]
-        with sdpa_kernel(KERNELS):
-            y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=arch.attention_scale)
-        y = y.unflatten(2, (-1, tokens)).permute(0, 3, 1, 2, 4)  # [rows, tokens, kv_heads, sharers, head_width]
-        return self.out(y.flatten(2))
+        q = q.unflatten(1, (arch.kv_heads, -1)).transpose(2, 3)  # [rows, kv_heads, tokens, sharers, head_width]
+        y = attend(q, k, v, bias, arch.attention_scale).unflatten(2, (tokens, -1))
+        return self.out(y.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
@@ -129,7 +141,8 @@ class Model(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
         """Hidden states [rows, tokens, width] of `tokens` at `positions`, both [rows, tokens] or broadcast to it.
 
-        `mask` [rows, tokens, slots] is true where a token may look. Without a cache the slots are the tokens.
+        `mask` [rows, tokens, slots] is true where a token may look, which is never at a later token.
+        Without a cache the slots are the tokens.
         """
         x = self.embedding(tokens) * self.arch.embedding_scale
         angles = positions[:, None, :, None] * self.frequencies.to(x.device)  # [rows, 1, tokens, head_width/2]
@@ -137,7 +150,7 @@ class Model(nn.Module):
         cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)  # as `rotate` takes them
         bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)  # the mask, as a term of the attention scores
         sharers = self.arch.heads // self.arch.kv_heads
-        bias = bias[:, None].repeat(1, 1, sharers, 1)  # [rows, 1, sharers * tokens, slots], as Attention stacks them
+        bias = bias[:, None].repeat_interleave(sharers, dim=2)  # [rows, 1, tokens * sharers, slots], as in Attention
         for layer, block in enumerate(self.blocks):
             x = block(x, cos, sin, bias, Cache(cache.entries, cache.slots, layer) if cache else None)
         return self.norm(x)

@@ -23,7 +23,9 @@ def groups(seed=0):
 def test_values_and_gradients_are_those_of_separate_sequences(tiny, budget, monkeypatch):
     monkeypatch.setattr(batch, "HEAD_CHUNK", 7)
     model, (prompts, completions) = load_model(tiny), groups(budget)
-    ours = pad_sequence(as_trees(model, prompts, completions, 0.7, budget))
+    with monkeypatch.context() as short:
+        short.setattr("minigrpo.model.BLOCK", 5)
+        ours = pad_sequence(as_trees(model, prompts, completions, 0.7, budget))
     naive = pad_sequence([separately(model, p, c, 0.7) for p, c in zip(prompts, completions, strict=True)])
     torch.testing.assert_close(ours, naive, atol=1e-5, rtol=1e-5)
     weights = torch.randn_like(ours)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from minigrpo.grpo import ALGORITHMS, Tokens, centred_advantages, grpo_loss, k3, normalised_advantages
+from minigrpo.grpo import ALGORITHMS, Tokens, centred_advantages, grpo_loss, k3, normalised_advantages, tail_advantages
 
 TRL_SETTINGS = {
     "grpo": {"loss_type": "grpo"},
@@ -16,7 +16,7 @@ TRL_SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("advantages", [centred_advantages, normalised_advantages])
+@pytest.mark.parametrize("advantages", [centred_advantages, normalised_advantages, tail_advantages])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equal_rewards_have_an_advantage_of_exactly_0(advantages, dtype):
     for size in (3, 7, 8):
@@ -32,6 +32,21 @@ def test_a_reward_that_does_not_apply_is_left_out_of_its_group():
     nan = math.nan
     advantages = normalised_advantages(torch.tensor([[3, nan, 1], [nan, nan, nan], [nan, 5, nan]]))
     assert advantages.flatten().tolist() == pytest.approx([0.70706, 0, -0.70706, 0, 0, 0, 0, 0, 0], abs=1e-5)
+
+
+def test_tail_advantages_are_maxrls_for_two_levels_whatever_the_scale_and_leave_out_what_does_not_apply():
+    nan = math.nan
+    rewards = torch.tensor([[1, 0, 0, 0, nan], [-5, 70, nan, 70, 70], [nan] * 5, [nan, 2, nan, nan, nan]])
+    expected = [[3, -1, -1, -1, 0], [-1, 1 / 3, 0, 1 / 3, 1 / 3], [0] * 5, [0] * 5]
+    torch.testing.assert_close(tail_advantages(rewards), torch.tensor(expected))
+
+
+def test_tail_advantages_give_the_gradient_of_the_log_chance_of_reaching_each_level():
+    rewards, logits = torch.tensor([100.0, 0, 40, 0, 40, 70]), torch.zeros(6, requires_grad=True)
+    rises = {40: 0.4, 70: 0.3, 100: 0.3}
+    objective = sum(share * logits.softmax(0)[rewards >= level].sum().log() for level, share in rises.items())
+    estimate = (tail_advantages(rewards[None])[0] * logits.log_softmax(0)).mean()
+    torch.testing.assert_close(*(torch.autograd.grad(value, logits) for value in (estimate, objective)))
 
 
 def test_k3_is_r_minus_log_r_minus_1():
@@ -62,7 +77,7 @@ def test_a_clipped_token_has_no_policy_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:You are using .rollout_func")
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", [name for name in ALGORITHMS if name != "tail"])  # which TRL lacks
 def test_advantages_loss_and_gradient_are_those_of_trl(name, tiny, tmp_path):
     """TRL scores, masks and scales fixed completions by itself, and then takes its loss of fixed log-probabilities."""
     from datasets import Dataset

@@ -22,12 +22,12 @@ MOST_ROUNDING_ERROR = 0.25  # as a share of B A, by their norms; docs/ask.md has
 
 
 class Adapter(nn.Module):
-    def __init__(self, frozen: Matrix, rank: int, generator: torch.Generator) -> None:
+    def __init__(self, frozen: Matrix, rank: int, generator: torch.Generator, trains_a: bool) -> None:
         super().__init__()
         self.frozen = frozen
         outputs, inputs = frozen.weight.shape
         a = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        self.a = nn.Parameter(a.to(frozen.weight.device))
+        self.a = nn.Parameter(a.to(frozen.weight.device), requires_grad=trains_a)
         self.b = nn.Parameter(self.a.new_zeros(outputs, rank))  # so that training starts at the base model
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,10 +37,10 @@ class Adapter(nn.Module):
         return self.frozen(rows).addmm_(F.linear(rows, self.a), self.b.T).unflatten(0, x.shape[:-1])
 
 
-def adapted(base: Model, rank: int, seed: int = 0) -> Model:
+def adapted(base: Model, rank: int, seed: int = 0, trains_a: bool = True) -> Model:
     """A second model on `base`'s own weights, with an fp32 adapter on every matrix but the head."""
     generator = torch.Generator().manual_seed(seed)  # every process draws the same A
-    return with_matrices(base, lambda layer: layer if layer is base.head else Adapter(layer, rank, generator))
+    return with_matrices(base, lambda layer: layer if layer is base.head else Adapter(layer, rank, generator, trains_a))
 
 
 def adapted_layers(adapters: dict[str, Tensor]) -> list[str]:

@@ -41,18 +41,20 @@ class Optimizer:
         self.updates = 0  # that have begun to change the weights
         # A tied embedding then adds its few rows to the head's gradient, and makes no second matrix of 0.4 GB.
         model.embedding.sparse = model.arch.tied_head and model.device.type == "cpu"
-        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        # An adapter's A is saved and exported even where it is not trained.
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad or name.endswith(".a")}
         self.weights = {name: parameter.detach() for name, parameter in self.parameters.items()}
         for weight, parameter in zip(self.weights.values(), self.parameters.values(), strict=True):
-            weight.grad = torch.zeros_like(weight)
-            parameter.register_post_accumulate_grad_hook(partial(move_gradient, weight.grad))
+            if parameter.requires_grad:
+                weight.grad = torch.zeros_like(weight)
+                parameter.register_post_accumulate_grad_hook(partial(move_gradient, weight.grad))
         self.gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         self.begin(rule, rate)
 
     def begin(self, rule: Rule, rate: float) -> None:
         """Start afresh, with this rule for the updates."""
         vars(self).pop("rule", None)  # so that two sets of moments never exist at once
-        self.rule = rule(list(self.weights.values()), rate)
+        self.rule = rule([weight for weight in self.weights.values() if weight.grad is not None], rate)
         self.peak_rates = [group["lr"] for group in self.rule.param_groups]
 
     def step(self, share_of_rate: float) -> float:
@@ -82,11 +84,11 @@ class Optimizer:
             parameter.copy_(self.weights[name])
 
     def state(self, moments: bool = True) -> dict[str, Tensor]:
-        """The weights, and AdamW's `moments`, under flat names. After writing into them, call `publish`."""
+        """The weights, and the rule's `moments`, under flat names. After writing into them, call `publish`."""
         return {
             f"{kind}/{name}": tensor
             for name, weight in self.weights.items()
-            for kind, tensor in {"weight": weight, **(self.rule.state[weight] if moments else {})}.items()
+            for kind, tensor in {"weight": weight, **(self.rule.state.get(weight, {}) if moments else {})}.items()
         }
 
 

@@ -117,7 +117,7 @@ def migrated(record: Record, is_run: bool) -> Record:
         "raw_prompts": False,
     }
     at_second_release = {"holdout_alike": False, "tidy_schema": False, "tidy_chats": False, "last_message": "prompt"}
-    at_second_release |= {"minibatches": 1, "max_sampled_tokens": 0, "kl": "sampled"}
+    at_second_release |= {"minibatches": 1, "max_sampled_tokens": 0, "kl": "sampled", "update_rule": "adamw"}
     settings = dict(record.settings)
     if settings.pop("prompt_version", None) == 1:
         settings = first_prompts | settings

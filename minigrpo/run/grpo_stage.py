@@ -15,6 +15,7 @@ from ..backend.files import read_lines
 from ..backend.huggingface import load_model
 from ..backend.optimizer import Optimizer, Rule, adamw, scheduled
 from ..backend.setup import Setup
+from ..backend.whitening import Whitened
 from ..evidence.evaluate import Evaluation
 from ..evidence.record import Record
 from ..grpo import ALGORITHMS
@@ -39,7 +40,10 @@ def build_trainer(setup: Setup, script: Script = Script()) -> Trainer:  # noqa: 
     base = cache(setup.load_base)
     if c.beta:  # before step 1 has left gaps in the heap
         base()
-    policy = adapted(base(), c.lora_rank, c.seed) if c.lora_rank else load_model(setup.base, c.device)
+    if c.lora_rank:
+        policy = adapted(base(), c.lora_rank, c.seed, trains_a=c.update_rule != "whitened")
+    else:
+        policy = load_model(setup.base, c.device)
     # It takes the fp32 weights before the cast.
     optimizer = Optimizer(policy, c.max_grad_norm, script.optimizer or usual_rule(setup), c.learning_rate)
     policy.to(DTYPES[c.precision])
@@ -60,7 +64,8 @@ def build_trainer(setup: Setup, script: Script = Script()) -> Trainer:  # noqa: 
 
 
 def usual_rule(setup: Setup) -> Rule:
-    return partial(adamw, weight_decay=setup.config.weight_decay)
+    rules: dict[str, Callable[..., Any]] = {"adamw": adamw, "whitened": Whitened}
+    return partial(rules[setup.config.update_rule], weight_decay=setup.config.weight_decay)
 
 
 def warm_reference(load_base: Callable[[], Model], setup: Setup, record: Record) -> Model:

@@ -28,7 +28,7 @@ class Script:
     advantages: Advantages | None = None  # these two replace the algorithm's, and grpo.py has their forms
     loss: PolicyLoss | None = None
     collect: Collect | None = None  # replaces `sample_and_score` of trainer.py
-    optimizer: Rule | None = None  # replaces AdamW, after any warm start
+    optimizer: Rule | None = None  # replaces the update rule, after any warm start
     state: dict[Any, Any] | None = None  # what it remembers between steps: saved, and on a resume filled in place
     options: dict[str, Any] = field(default_factory=dict)  # its own settings: defaults, which the run's values replace
 
@@ -57,8 +57,13 @@ class Script:
             raise UserError(f"a resume replaces what `state` holds, so use state[{key!r}] in place of `{name}`")
 
     def defaults(self) -> Settings:
-        """A loss may have a gradient where there is no advantage, so no recipe takes the flat groups from it."""
-        return {"options": dict(self.options)} | ({"skip_flat_groups": False} if self.loss else {})
+        """Settings that no recipe takes from it."""
+        settings: Settings = {"options": dict(self.options)}
+        if self.loss:  # it may have a gradient where there is no advantage
+            settings["skip_flat_groups"] = False
+        if self.optimizer:  # it is given both matrices of an adapter
+            settings["update_rule"] = "adamw"
+        return settings
 
     def take_options(self, config: Config) -> None:
         """Give each option the run's value, in the type of its default."""

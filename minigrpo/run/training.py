@@ -100,6 +100,8 @@ def check_start(setup: Setup, earlier: Record | None, script: Script) -> None:
     config = setup.config
     if not config.steps and not config.warm_start:
         raise UserError("--steps must be at least 1, unless there is a --warm-start")
+    if config.update_rule == "whitened" and not config.lora_rank:
+        raise UserError("--update-rule whitened is for adapters; add --lora-rank 32")
     if config.minibatches > config.prompts_per_step and not script.collect:
         raise UserError(f"--minibatches {config.minibatches} needs as many groups; raise --prompts-per-step")
     for name in config.trackers:
