@@ -1,4 +1,4 @@
-"""Is an idea better than plain GRPO? Trains both on a small model, and gives a verdict. See docs/testbed.md.
+"""Is an idea better than plain GRPO? Trains both on a small model, and gives a verdict. See benchmarks/README.md.
 
 python -m benchmarks.testbed                       plain GRPO alone
 python -m benchmarks.testbed examples/maxrl.py     a script beside it
@@ -50,7 +50,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Arm]]:
     )
     parser.add_argument("scripts", metavar="SCRIPT", type=Path, nargs="*", help="one that ends in train_command(...)")
     parser.add_argument("--sweep", action="store_true", help="give each row its best of four learning rates")
-    parser.add_argument("--table", action="store_true", help="add every row of docs/testbed.md")
+    parser.add_argument("--table", action="store_true", help="add every row of benchmarks/README.md's table")
     parser.add_argument("--seeds", metavar="N", type=int, default=5, help="for each row (default: 5)")
     parser.add_argument("--jobs", metavar="N", type=int, default=2, help="runs at once, of one core each (default: 2)")
     parser.add_argument("--out", metavar="DIR", type=Path, default=Path("runs/testbed"), help="(default: runs/testbed)")

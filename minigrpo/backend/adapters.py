@@ -18,7 +18,7 @@ from .huggingface import load_model, public_name, read_tensors, save_file, store
 from .products import Matrix, with_matrices
 
 FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
-MOST_ROUNDING_ERROR = 0.25  # as a share of B A, by their norms; docs/ask.md has the figures
+MOST_ROUNDING_ERROR = 0.25  # as a share of B A, by their norms; benchmarks/README.md has the figures
 
 
 class Adapter(nn.Module):

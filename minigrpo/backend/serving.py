@@ -1,4 +1,9 @@
-"""What another program needs in order to answer as evaluation did, in the files where it looks for that."""
+"""What another program needs in order to answer as evaluation did, in the files where it looks for that.
+
+Three things can still differ there: a template that shows the date shows today's, a special token's name in a message
+becomes that token, and an opening may share a token with the text before it. As the --model of another run, an export
+brings only its weights: these additions are taken off its template.
+"""
 
 import json
 

@@ -1,4 +1,9 @@
-"""Tries to cheat a reward, with no model: does an answer that ignores the question earn as much as a real attempt?"""
+"""Tries to cheat a reward, with no model: does an answer that ignores the question earn as much as a real attempt?
+
+It fails if such an answer earns as much as near misses, and over a tenth of what right answers do; if the best constant
+is right on 99% of the rows, or beats near misses where it is wrong; if a memorised key or the first row earns as much
+as the right answer on over a tenth of the rows; or if right answers earn no more than the empty one.
+"""
 
 import math
 import random

@@ -8,13 +8,14 @@ from itertools import compress, count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 from ..backend.files import read_lines, write_atomically, write_lines
 from ..backend.memory import LOGIT_ROWS
 from ..backend.setup import Setup
-from ..batch import pack
+from ..batch import Ids, pack
 from ..errors import say
 from ..model import Model
 from ..sampler import Completions
@@ -29,6 +30,7 @@ from .stats import interval
 from .tables import RETRY, is_logarithm
 
 Groups = list[Completions]  # one for each prompt
+KL_ROWS = 32  # of the general items, evenly spread; the KL takes two more passes over each
 
 
 class Evaluation:
@@ -123,7 +125,9 @@ class Evaluation:
             if warm := scores.get("warm"):
                 result["warm_change"], result["grpo_change"] = change(before, warm), change(warm, after)
             if setup is self.general:  # `groups` are now the trained model's
-                result["kl"] = mean_kl(models["after"], models["before"], setup, examples, groups)
+                some = np.linspace(0, len(examples) - 1, min(KL_ROWS, len(examples)), dtype=int)
+                pairs = [(setup.encode(examples[n]), groups[n][0]) for n in some]
+                result["kl"] = mean_kl(models["after"], models["before"], pairs, setup.config.token_budget)
         if constant := best_constant(setup.task, examples):
             result["constant_answer"], result["constant"] = constant[0], means(constant[1])
         answers += lines
@@ -188,12 +192,12 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
 
 
 @torch.no_grad()
-def mean_kl(trained: Model, base: Model, setup: Setup, examples: list[Example], groups: Groups) -> float:
-    """KL(trained || base) over the whole vocabulary, averaged over the tokens of the trained model's answers."""
-    answers = [group[0] for group in groups]
-    sequences = [setup.encode(example) + answer[:-1] for example, answer in zip(examples, answers, strict=True)]
+def mean_kl(trained: Model, base: Model, pairs: list[tuple[Ids, Ids]], token_budget: int) -> float:
+    """KL(trained || base) over the whole vocabulary, averaged over the answers' tokens in (prompt, answer) pairs."""
+    answers = [answer for _, answer in pairs]
+    sequences = [prompt + answer[:-1] for prompt, answer in pairs]
     total = 0.0
-    for batch in tqdm(pack(sequences, setup.config.token_budget, base.device), desc="KL", leave=False):
+    for batch in tqdm(pack(sequences, token_budget, base.device), desc="KL", leave=False):
         hidden = [model(batch.tokens, batch.positions, batch.mask).flatten(0, 1) for model in (trained, base)]
         targets = batch.targets(answers)
         places = targets.places[targets.pair_of[targets.pair_of > 0] - 1]  # of every token, shared or not

@@ -1,4 +1,4 @@
-"""checkpoint/state.safetensors: the trained weights in fp32 and AdamW's moments, with the step and a checksum.
+"""checkpoint/state.safetensors: the trained weights in fp32 and their moments, with the step and a checksum.
 
 Random draws and the order of the data follow from (seed, step), so a run needs no other state to continue exactly.
 A script may have some: its optimiser's, and a `state`. That is pickled in own-STEP.pt, which is in place first.

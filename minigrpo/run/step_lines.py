@@ -1,4 +1,19 @@
-"""A step of GRPO -> its line of metrics.jsonl, and its lines of samples.jsonl."""
+"""A step of GRPO -> its line of metrics.jsonl, and its lines of samples.jsonl.
+
+reward, reward_std, accuracy, verdict/NAME   over the step's completions, as are the task's own metrics
+flat_share                groups whose rewards are all equal. Of its parts, flat_right_share wants harder rows, and
+                          flat_wrong_share wants easier rows, partial credit or larger groups
+all_wrong_share           groups with no correct completion
+replaced_share            groups that --resample or a script replaced
+loss, grad_norm           the norm is taken before clipping
+kl, entropy, clip_fraction   means over the trained tokens of the KL term, of -log p and of being clipped. A step that
+                          skips every group has none of the three, and with --beta 0 `kl` is 0
+completion_length, cut_off_share   in tokens; completions that ran into --max-new-tokens
+sampled_tokens            all that the step drew, those of dropped groups too
+seconds                   the sum of sample_seconds, score_seconds and learn_seconds
+
+A task's metric that has the name of one of these is logged as logged/NAME.
+"""
 
 from collections import Counter
 from itertools import cycle, islice

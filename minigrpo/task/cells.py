@@ -1,4 +1,9 @@
-"""A value or a table in a cell, as people type it: 5.65 stands for 5.6519, and 19.09.1947 for that day's midnight."""
+"""A value or a table in a cell, as people type it: 5.65 stands for 5.6519, and 19.09.1947 for that day's midnight.
+
+A number with decimals matches to those decimals, and a whole number is exact. A bare value in a CSV cell has no type:
+70174 matches the number, the text, and the date that a spreadsheet counts so. A list in a cell has JSON's types, and
+there a date with two readings matches its own text and either reading.
+"""
 
 import math
 import re

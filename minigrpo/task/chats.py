@@ -1,4 +1,12 @@
-"""Chats as public data has them, brought to one form: a list of messages, each with a `role` and text as `content`."""
+"""Chats as public data has them, brought to one form: a list of messages, each with a `role` and text as `content`.
+
+A message has `role` and `content`, or ShareGPT's `from` and `value`, and a `system` column comes first. Text parts are
+joined by line breaks, and any other part is refused. A null `content` is empty, and other null fields, with which
+Parquet pads objects, are dropped. A `completion` may be a chat of one assistant's message.
+
+Outside `messages` and `conversations`, an assistant's last message is prompt if it is the same in all chats, or a
+`completion` goes on from it, or at most half of the chats have one.
+"""
 
 import json
 import re

@@ -1,4 +1,13 @@
-"""Whether two query results are the same answer."""
+"""Whether two query results are the same answer.
+
+                    here                             Spider's execution scorer     BIRD's
+repeated rows       count                            count, with DISTINCT removed  are ignored
+row order           counts under a top ORDER BY      counts under any ORDER BY     is ignored
+column order        counts                           is ignored                    counts
+floats              match to 1e-9                    are exact                     are exact
+a typed-in result   is wrong                         needs a test suite to catch   is right
+an empty result     is left out, as is a bare 0      is scored                     is scored
+"""
 
 import math
 from collections import Counter

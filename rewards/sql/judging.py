@@ -1,4 +1,9 @@
-"""A query's verdict: the last stage that it reaches, and why. Also, why a question can judge no query."""
+"""A query's verdict: the last stage that it reaches, and why. Also, why a question can judge no query.
+
+Twins are made where the user gave none, or the reference stays put on those, or a query takes under half its steps.
+A query that gives the same result on all of them, while the reference moves, is wrong, unless that result is 0, 1, 100
+or one of several labels.
+"""
 
 import re
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""What `reward:` may set."""
+"""What `reward:` may set, beside the `Limits` of sandbox.py."""
 
 from dataclasses import dataclass
 

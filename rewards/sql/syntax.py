@@ -1,6 +1,10 @@
 """What a query's text shows: whether it is one query, which constraints it breaks, and which values it spells.
 
 sqlglot only judges. It repairs queries that SQLite rejects, so what runs is always the original text.
+
+Double quotes may hold text only where a value belongs: opposite a column in a comparison, in a branch of a CASE, as a
+function's later argument, or where the text could be no name. A new constraint is one function and one line in
+CONSTRAINTS.
 """
 
 import logging
