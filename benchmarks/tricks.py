@@ -21,6 +21,7 @@ from minigrpo.backend.allocator import tune_allocator
 from minigrpo.backend.device import clock
 from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.backend.products import Matrix, with_matrices
+from minigrpo.backend.texts import Texts
 from minigrpo.cli import Parser, given_config
 from minigrpo.evidence.tables import aligned
 from minigrpo.model import Attention, Cache, rotate
@@ -70,18 +71,16 @@ def in_one_block(*arguments: Any) -> None:
         LEARN(*arguments)
 
 
-def keeping_finished(*arguments: Any) -> None:
-    with patch.object(fast_sampler, "drop_finished", lambda state: None):
-        COMPLETE(*arguments)
-
-
 def not_prepacked(*arguments: Any) -> None:
     with patch.object(fast_sampler, "prepacked", lambda layer: layer):
         COMPLETE(*arguments)
 
 
 def every_sibling(*arguments: Any) -> None:
-    with patch.object(fast_sampler.DistinctTexts, "find", lambda *_: None):
+    def step(_: Texts, fast: FastSampler, state: sampler.State) -> None:
+        fast.step(state, int(state.cursor) + state.token.shape[1])
+
+    with patch.multiple(Texts, step=step, drop_finished=lambda *_: None):
         COMPLETE(*arguments)
 
 
@@ -102,9 +101,8 @@ def learnt_from_fp32(self: Trainer, *arguments: Any) -> None:
 
 # A trick -> the method that has it, and a version without it.
 TRICKS: dict[str, tuple[type, str, Callable[..., Any]]] = {
-    "finished completions leave": (FastSampler, "complete", keeping_finished),
     "prepacked matrices": (FastSampler, "complete", not_prepacked),
-    "siblings that agree": (FastSampler, "complete", every_sibling),
+    "each unfinished text once": (FastSampler, "complete", every_sibling),
     "fp16 copy in sampling": (FastSampler, "complete", sampled_from_fp32),
     "fp16 copy in learning": (Trainer, "learn", learnt_from_fp32),
     "prompts share their opening": (FastSampler, "prefill", prompts_apart),

@@ -7,6 +7,12 @@ warm_start: 80
 warm_learning_rate: 2e-4
 steps: 60
 token_budget: 1600  # so that a long schema is not computed again for every few completions
-reward: {design: partial, cost: relative}
+reward: {design: partial, siblings: false}
 eval_examples: 128
 eval_every: 25
+# The results on Spider were measured with these. The task's own recipe has not been tried on it.
+update_rule: adamw
+learning_rate: 4e-5
+warmup_steps: 5
+kl: sampled
+beta: 0.04

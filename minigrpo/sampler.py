@@ -115,17 +115,21 @@ class GroupSampler:
 
     def draw(self, state: State, hidden: Tensor) -> None:
         """Draw each completion's next token, given `hidden` [groups, rollouts or 1, width]."""
+        # Each distribution has its draws in the last axis. That is [groups, rollouts, 1]; but after the prompt,
+        # where siblings share one distribution, [groups, 1, rollouts].
+        noise = state.noise[state.time, state.completion].view(*hidden.shape[:2], -1)
+        self.append(state, self.pick(hidden, noise).flatten(1))
+
+    def pick(self, hidden: Tensor, noise: Tensor) -> Tensor:
+        """A token is the first whose cumulative probability reaches its noise: one random number, not one a logit."""
         if self.temperature == 0:
-            state.token.copy_(self.model.logits(hidden).argmax(-1))
-        else:
-            # A token is the first whose cumulative probability reaches its noise: one random number, not one a logit.
-            cumulative = self.model.logits(hidden, self.temperature).softmax(-1).cumsum_(-1)
-            # Each distribution has its draws in the last axis. That is [groups, rollouts, 1]; but after the prompt,
-            # where siblings share one distribution, [groups, 1, rollouts].
-            noise = state.noise[state.time, state.completion].view(*hidden.shape[:2], -1)
-            token = torch.searchsorted(cumulative, noise * cumulative[..., -1:])
-            token.clamp_(max=cumulative.shape[-1] - 1)  # NaN logits would index past the end
-            state.token.copy_(token.flatten(1))
+            return self.model.logits(hidden).argmax(-1, keepdim=True).expand_as(noise)
+        cumulative = self.model.logits(hidden, self.temperature).softmax(-1).cumsum_(-1)
+        token = torch.searchsorted(cumulative, noise * cumulative[..., -1:])
+        return token.clamp_(max=cumulative.shape[-1] - 1)  # NaN logits would index past the end
+
+    def append(self, state: State, token: Tensor) -> None:
+        state.token.copy_(token)
         state.output[state.time, state.completion] = state.token
         state.finished |= (state.token[..., None] == self.stops).any(-1)
         state.time += 1

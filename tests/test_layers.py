@@ -23,6 +23,7 @@ FILES = {
     "experiment": (CASES / "experiment.yaml").read_text(),
     "rankless": (CASES / "experiment.yaml").read_text().replace("lora_rank: 0\n", ""),
     "spider": (ROOT / "examples" / "spider.yaml").read_text(),
+    "schema": '{"type": "object"}',
     "typed": "task: sql\ntemplate_arguments: {}\ntoken_budget: 99\ntrackers: []",
     "pinned": "task: sql\nclip_high: 0.3\nrevision: abc\nstop_text: ;\nprecision: bf16\nreward: {design: partial}",
     "first": (ROOT / "tests" / "released" / "2a8ad31" / "run" / "config.yaml").read_text(),
@@ -38,7 +39,7 @@ SQL = {
     "stop_text": "```",
 }
 ALL_WEIGHTS = {"lora_rank": 0, "schedule": "constant", "skip_flat_groups": False, "answer_opening": "", "stop_text": ""}
-ALL_WEIGHTS |= {"learning_rate": 6e-7, "warm_learning_rate": 2e-5}
+ALL_WEIGHTS |= {"kl": "sampled", "update_rule": "adamw", "learning_rate": 6e-7, "warm_learning_rate": 2e-5}
 STORED_REWARD = {"design": "partial", "cost": "steps", "siblings": False, "slow_kinds": False}
 
 TABLE = {
@@ -47,10 +48,13 @@ TABLE = {
     "--task plain.py --device cuda": {"token_budget": 8192, "prompts_per_step": 16},
     "--task plain.py --algorithm dapo": {"clip_low": 0.2, "clip_high": 0.28},
     # the task
-    "--task sql": SQL | {"learning_rate": 4e-5, "warm_learning_rate": 4e-4},
+    "--task sql": SQL
+    | {"learning_rate": 1.2e-4, "warm_learning_rate": 2e-4, "kl": "summed", "update_rule": "whitened"},
     "--task child.py": SQL,
     "--task json": {"token_budget": 1400, "prompts_per_step": 8, "max_new_tokens": 64},
-    "--task json --device cuda": {"token_budget": 8192, "prompts_per_step": 16, "learning_rate": 6e-5},
+    "--task json --device cuda": {"token_budget": 8192, "prompts_per_step": 16, "learning_rate": 2e-4},
+    "--task json --seed 1": {"algorithm": "tail", "rollouts_per_prompt": 32, "warm_start": 0},
+    "--task json --reward schema=schema.yaml": {"rollouts_per_prompt": 8, "lora_rank": 32},
     "--task groups.py": {
         "beta": 0.1,
         "rollouts_per_prompt": 32,
@@ -73,12 +77,12 @@ TABLE = {
     "--task groups.py --algorithm grpo --reward b=2": {"clip_low": 0.2, "clip_high": 0.2, "reward": {"a": 1, "b": 2}},
     # a typed file, and flags over it
     "--config experiment.yaml --steps 20": {"task": "json", "lora_rank": 0, "learning_rate": 1e-6, "steps": 20},
-    "--config experiment.yaml --lora-rank 8": {"learning_rate": 6e-5, "max_new_tokens": 160},
+    "--config experiment.yaml --lora-rank 8": {"learning_rate": 2e-4, "max_new_tokens": 160},
     "--config rankless.yaml": "under a tenth",
     "--config rankless.yaml --lora-rank 0": {"lora_rank": 0, "learning_rate": 1e-6},
     "--config spider.yaml --lora-rank 8": {"warm_learning_rate": 2e-4},
     "--config spider.yaml --lora-rank 0": ALL_WEIGHTS | {"token_budget": 1600},
-    "--config spider.yaml --reward cost=steps": {"reward": {"design": "partial", "cost": "steps"}},
+    "--config spider.yaml --reward cost=steps": {"reward": {"design": "partial", "siblings": False, "cost": "steps"}},
     "--config typed.yaml": SQL | {"token_budget": 99, "show_checks": True, "continue_chats": True},
     "--config pinned.yaml --algorithm grpo": {"clip_high": 0.3, "revision": "abc"},
     "--config pinned.yaml --algorithm cispo --model m": {"clip_high": 5, "revision": None},
@@ -91,7 +95,7 @@ TABLE = {
     "--config stored.yaml --answer-opening SELECT": {"stop_text": "", "learning_rate": 0.01},
     "--config stored.yaml --device cuda": {"token_budget": 8192, "prompts_per_step": 2},
     "--config stored.yaml --task json": {"answer_opening": "", "stop_text": "", "reward": {}, "prompts_per_topic": 1}
-    | {"learning_rate": 6e-5, "token_budget": 1400, "temperature": 1.3, "warm_start": 10},
+    | {"learning_rate": 2e-4, "token_budget": 1400, "temperature": 1.3, "warm_start": 10},
     "--config stored.yaml --task plain.py": {"lora_rank": 0, "learning_rate": 3e-6, "answer_opening": "<a>"},
 }
 

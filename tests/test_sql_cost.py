@@ -3,9 +3,13 @@
 import math
 
 import pytest
+from helpers import write_rows
 from sql_helpers import make_task, score
 
-from minigrpo import Config, load_task
+from minigrpo import Config, Score, load_task
+from minigrpo.evidence.comparison import both_correct
+from minigrpo.evidence.report import changed_rows
+from minigrpo.evidence.tables import headline
 
 CHEAP = "SELECT SUM(total) FROM orders WHERE id BETWEEN 10 AND 60"
 SLOW = "SELECT SUM(total) FROM orders WHERE id + 0 BETWEEN 10 AND 60"
@@ -60,3 +64,27 @@ def test_a_sibling_whose_result_stays_put_on_the_twins_sets_no_bar(task, count):
     honest = f"SELECT COUNT(*) FROM orders WHERE id + 0 <= {count}"
     recalled = f"SELECT COUNT(*) FROM (SELECT 1 FROM orders LIMIT {count})"
     assert rewards(task, honest, recalled, expected_result=[[count]])[0] == 100
+
+
+def test_the_slowdown_is_a_geometric_mean_with_a_paired_factor_on_the_rows_that_both_get_right():
+    def scores(*slowdowns):
+        return [
+            Score(1, "correct", metrics={"ln_slowdown": math.log(x)}) if x else Score(0, "wrong") for x in slowdowns
+        ]
+
+    both = both_correct(scores(32, 2, 1000, None), scores(1, 1, None, 1000))
+    margin = 1.959964 * math.log(4)  # the changes are -5 ln 2 and -ln 2
+    assert both["change"]["ln_slowdown"] == pytest.approx([-math.log(8) + n * margin for n in (0, -1, 1)])
+    said = headline("slow", {"rows": 4, "left_out": {}, "before": {"accuracy": 0.75}, "both_correct": both})
+    assert "2 rows that both get right, geometric mean slowdown 8 -> 1: x 0.125 [0.00826, 1.89]" in said
+
+
+def test_the_report_shows_the_queries_whose_cost_changed_most(tmp_path):
+    def answer(slowdown):
+        return {"verdict": "correct", "reward": 100, "ln_slowdown": math.log(slowdown)}
+
+    pairs = {"same": (3, 2), "better": (4, 1), "best": (30, 1), "worse": (1, 5)}
+    rows = [{"prompt": name, "before": answer(a), "after": answer(b)} for name, (a, b) in pairs.items()]
+    write_rows(tmp_path / "answers.jsonl", rows)
+    shown = {title: [row["prompt"] for row in rows] for title, rows in changed_rows(tmp_path).items() if rows}
+    assert shown == {"Cheaper than before": ["best", "better"], "Dearer than before": ["worse"]}

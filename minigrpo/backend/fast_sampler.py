@@ -14,7 +14,8 @@ from ..sampler import GroupSampler, State
 from .allocator import trim_heap
 from .device import cuda_graph
 from .graphs import Graphs
-from .products import Matrix, Product, prepacked, with_matrices
+from .products import prepacked, with_matrices
+from .texts import Texts
 
 GPU_STEPS_PER_CHECK = 8  # asking a GPU "all finished?" makes the host wait for it
 
@@ -50,15 +51,15 @@ class FastSampler(GroupSampler):
     def decode_eager(self, prompts: Sequence[Ids], rollouts: int, seed: Sequence[int]) -> State:
         """On a CPU the arithmetic is the cost: look only at slots in use, and compute each live text once."""
         trim_heap()
-        texts = DistinctTexts()
-        # This model lasts only as long as the call, so its prepacked matrices cannot go stale.
-        fast = replace(self, model=with_matrices(self.model, lambda layer: texts.once_each(prepacked(layer))))
         state = self.allocate(len(prompts), rollouts, max(map(len, prompts)))
+        texts = Texts()
+        # This model lasts only as long as the call, so its prepacked matrices cannot go stale.
+        fast = replace(self, model=with_matrices(self.model, lambda layer: texts.without_padding(prepacked(layer))))
         fast.prefill(state, prompts, seed)
+        texts.begin(state)
         while state.time < self.max_new_tokens and not self.all_finished(state):
-            drop_finished(state)
-            texts.find(state)
-            fast.step(state, int(state.cursor) + state.token.shape[1])
+            texts.drop_finished(state)
+            texts.step(fast, state)
         del fast  # so that its matrices are handed back too
         trim_heap()
         return state
@@ -105,39 +106,3 @@ class FastSampler(GroupSampler):
         slots = torch.arange(len(prompt), device=self.model.device)
         tokens, new = slots.new_tensor([prompt[known:]]), slots[known:]
         return self.model(tokens, new[None], slots <= new[None, :, None], Cache(state.cache, new))[:, -1]
-
-
-def drop_finished(state: State) -> None:
-    """Narrow the state to the unfinished completions, as far as a rectangle allows."""
-    live = (~state.finished).sum(1)
-    order = state.finished.int().argsort(dim=1, stable=True)[:, : int(live.max())]
-    state.completion, state.token = state.completion.gather(1, order), state.token.gather(1, order)
-    state.finished = state.finished.gather(1, order)
-    keep = live > 0
-    if keep.float().mean() <= 0.75:  # dropping groups copies the cache, so wait until it is worth that
-        state.cache, state.owner, state.position = state.cache[:, :, keep], state.owner[keep], state.position[keep]
-        state.completion, state.token, state.finished = state.completion[keep], state.token[keep], state.finished[keep]
-
-
-class DistinctTexts:
-    """Siblings often agree for many tokens. A matrix then multiplies one row for each text, and all get the result."""
-
-    places: Tensor | None = None  # in the flattened state, one for each live text; None while all texts differ
-    text_of: Tensor  # [groups, rollouts]. Nobody reads what a finished completion draws, so it gets text 0
-
-    def find(self, state: State) -> None:
-        drawn = state.output[: int(state.time), state.completion.flatten()].T.tolist()
-        rollouts, text_of = state.token.shape[1], [0] * len(drawn)
-        numbers: dict[tuple[int, ...], int] = {}
-        places: dict[int, int] = {}
-        for place in (~state.finished).flatten().nonzero()[:, 0].tolist():
-            text_of[place] = numbers.setdefault((place // rollouts, *drawn[place]), len(numbers))
-            places.setdefault(text_of[place], place)
-        self.places = state.token.new_tensor(list(places.values())) if len(places) < len(drawn) else None
-        self.text_of = state.token.new_tensor(text_of).view_as(state.token)
-
-    def once_each(self, layer: Matrix) -> Product:
-        def multiply(x: Tensor) -> Tensor:
-            return layer(x) if self.places is None else layer(x.flatten(0, 1)[self.places])[self.text_of]
-
-        return Product(layer, multiply)

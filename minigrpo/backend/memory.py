@@ -18,7 +18,6 @@ from .device import DTYPES, cpu_has
 from .graphs import LENGTHS
 
 LOGIT_ROWS = 256  # tokens whose logits exist at one time in evaluation
-CACHE_PER_BUDGET = 20  # evaluation caches at most this many times the token budget
 LEAST_BUDGET = 256
 PROCESS = 0.6e9  # Python, torch and the tokenizer on a CPU; kernels and workspaces on a GPU
 ACCURACY = 1.2  # an estimate may be out by this factor, so only a job that is further over is refused
@@ -60,27 +59,28 @@ class Footprint:
 
     def evaluation_batch(self, rollouts: int) -> int:
         """How many prompts are answered together. Their cache takes no more than a training pass."""
-        tokens = self.config.token_budget * min(CACHE_PER_BUDGET, self.per_trained_token() // self.per_cached_token())
+        tokens = self.config.token_budget * (self.per_trained_token() // self.per_cached_token())
         return max(1, min(tokens // self.slots(rollouts), LOGIT_ROWS // rollouts))
 
     def slots(self, rollouts: int) -> int:
         return self.longest_prompt + rollouts * self.config.max_new_tokens
 
     def sampling(self, groups: int, rollouts: int) -> tuple[float, float]:
-        """The cache, and each CUDA graph's logits; and the rest: logits, masks, a prefill, and a CPU's copies."""
+        """The cache, and each CUDA graph's logits; and the rest: logits, masks, a prefill, and a CPU's packed copy."""
         a, c, slots = self.arch, self.config, self.slots(rollouts)
         cache, prefilled = groups * slots * self.per_cached_token(), min(c.token_budget, groups * self.longest_prompt)
         rest = groups * rollouts * (3 * 4 * a.vocabulary + slots * (5 + a.heads // a.kv_heads * self.number))
         rest += prefilled * (2 * self.per_cached_token() + self.per_trained_token() // a.layers)
         in_graphs = c.device.startswith("cuda") * LENGTHS * groups * rollouts * 3 * 4 * a.vocabulary
-        return cache + in_graphs, rest + (c.device == "cpu") * 0.75 * cache + self.packed_copies()[1]
+        return cache + in_graphs, rest + self.packed_copies()[1]
 
     def learning(self, groups: int) -> float:
         a, c = self.arch, self.config
         sequence, rollouts = self.longest_prompt + c.max_new_tokens, c.rollouts_per_prompt
         tokens = min(max(c.token_budget, sequence, 1.5 * self.longest_prompt), groups * self.slots(rollouts))
         mask = tokens * min(tokens, sequence + ATTENTION_PARITY) * (5 + a.heads // a.kv_heads * self.number)
-        logits = min(tokens, HEAD_CHUNK, groups * rollouts * c.max_new_tokens) * a.vocabulary * 3 * 4
+        logits = min(tokens, HEAD_CHUNK, groups * rollouts * c.max_new_tokens) * a.vocabulary * 4
+        logits *= 4 if c.beta and c.kl == "summed" else 3
         head_gradient = 0 if c.lora_rank else a.vocabulary * a.width * self.number
         return tokens * self.per_trained_token() + mask + logits + head_gradient
 

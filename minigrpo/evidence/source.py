@@ -27,7 +27,8 @@ from ..task import Task, user_code
 Pairs = list[tuple[str, Any]]  # values, each with the name by which code reaches it
 
 FILES = ["trainer.py", "grpo.py", "sampler.py", "model.py", "batch.py"]
-FILES += ["backend/fast_sampler.py", "backend/optimizer.py", "backend/adapters.py"]  # these wrap the five in every run
+# These wrap the five.
+FILES += [f"backend/{name}.py" for name in ("fast_sampler", "texts", "optimizer", "whitening", "adapters")]
 # Read now, as they are imported: the user may be editing them for the next run while this one loads its data.
 CORE = {name: (Path(__file__).parent.parent / name).read_text(encoding="utf-8") for name in FILES}
 

@@ -22,6 +22,7 @@ Machine = Callable[[Settings], Settings]  # the later layers -> the machine's an
 
 ADAPTER_RATES = {"learning_rate": 2e-5, "warm_learning_rate": 4e-4}
 RATES = tuple(ADAPTER_RATES)
+DOUBTFUL_RATE = 4e-6  # from here up, a rate is never taken for one of all weights
 
 # A layer that changes a setting on the left drops what earlier layers gave for those on the right.
 DEPENDANTS = {
@@ -117,7 +118,7 @@ def task_layer(task: Task | type[Task], rank: int) -> Settings:
 def has_doubtful_rate(settings: Settings, task: Task | type[Task]) -> bool:
     """Whether the task would train adapters, but the rate comes with no rank and looks like one for all weights."""
     recipe = ADAPTER_RATES | checked_settings(task.recipe)
-    is_low = settings.get("learning_rate", 1) < round(recipe["learning_rate"] / 10, 12)
+    is_low = settings.get("learning_rate", 1) < min(round(recipe["learning_rate"] / 10, 12), DOUBTFUL_RATE)
     return bool(recipe.get("lora_rank")) and "lora_rank" not in settings and is_low
 
 

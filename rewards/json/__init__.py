@@ -43,8 +43,16 @@ class JsonTask(Task):
     cpu_prompts_per_step = 8
     recipe = {  # benchmarks/search.yaml has the trials that chose it
         "lora_rank": 32,
-        "learning_rate": 6e-5,
+        "update_rule": "whitened",
+        "learning_rate": 2e-4,
+        "warm_learning_rate": 2e-4,
+        "warmup_steps": 2,
         "schedule": "linear",
+        "steps": 72,
+        "algorithm": "tail",
+        "rollouts_per_prompt": 32,  # there are few answers, and siblings that agree are computed once
+        "kl": "summed",
+        "beta": 0.06,
         "skip_flat_groups": True,
         "token_budget": 1400,  # lets the prompts share their long opening
     }
@@ -63,6 +71,7 @@ class JsonTask(Task):
             keys = [key for key in flattened(self.schema, self.schema).get("properties", {}) if key != "prompt"]
             self.labels = LabelReader(keys, validator_for(self.schema))
             self.max_new_tokens = 160
+            self.recipe = {key: value for key, value in self.recipe.items() if key != "rollouts_per_prompt"}
             shape = f"that follows this JSON Schema:\n{json.dumps(self.schema, ensure_ascii=False)}"
             self.opening = (
                 f"Extract the data from the text as one JSON object {shape}\n\n{policy}".strip() + "\n\nText:"

@@ -36,9 +36,14 @@ class SqlTask(Task):
     fp32_learning_rate = 6e-7
     recipe = {  # benchmarks/search.yaml has the trials that chose it
         "lora_rank": 32,
-        "learning_rate": 4e-5,
+        "update_rule": "whitened",
+        "learning_rate": 1.2e-4,
+        "warm_learning_rate": 2e-4,
+        "warmup_steps": 2,
         "schedule": "linear",
+        "steps": 64,
         "kl": "summed",
+        "beta": 0.06,
         "skip_flat_groups": True,
         "prompts_per_topic": 4,
         "answer_opening": "```sql\n",
