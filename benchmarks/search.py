@@ -5,9 +5,7 @@ A trial never sees a test row. It is judged on training rows that it holds out: 
 
 import argparse
 import shutil
-import time
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -43,10 +41,10 @@ def trial(config: Config) -> dict[str, Any]:
         shutil.copyfile(shared, own)
     validation = Evaluation(setup, VALIDATION_ROWS).run(folder, record)["splits"]["test"]
     shutil.copyfile(own, shared)
-    last = list(read_lines(folder / "metrics.jsonl"))[-10:]
     result = {side: validation[side] for side in ("before", "warm", "after") if side in validation}
-    result["last_ten_steps"] = {k: fmean(line[k] for line in last) for k in ("entropy", "kl", "flat_share") if last}
-    return {"rows": validation["rows"], **result}
+    steps = [line for stage in (folder / "warm", folder) for line in read_lines(stage / "metrics.jsonl")]
+    minutes = round(sum(line["seconds"] for line in steps) / 60, 1)
+    return {"step_minutes": minutes, "threads": torch.get_num_threads(), "rows": validation["rows"], **result}
 
 
 def main() -> None:
@@ -54,11 +52,12 @@ def main() -> None:
     plan = yaml.safe_load(PLAN.read_text())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(plan["trials"]))
-    for name in parser.parse_args().names:
-        started = time.monotonic()
-        result = trial(Config(**plan["all"] | plan["trials"][name], out=f"runs/search/{name}"))
-        cost = {"minutes": round((time.monotonic() - started) / 60, 1), "threads": torch.get_num_threads()}
-        append_lines(PLAN.with_suffix(".jsonl"), [{"trial": name, **cost, **result}])
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    for name in options.names:
+        settings = plan["all"] | plan["trials"][name]
+        result = trial(Config(**settings, seed=options.seed, out=f"runs/search/{name}-{options.seed}"))
+        append_lines(PLAN.with_suffix(".jsonl"), [{"trial": name, "seed": options.seed, **result}])
 
 
 if __name__ == "__main__":
