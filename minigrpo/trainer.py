@@ -5,7 +5,7 @@ examples/plain_grpo.py is the same algorithm on one page. Read on in grpo.py, sa
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from math import nan
 
 import numpy as np
@@ -64,6 +64,7 @@ class MicroBatch:
     given_old: Tensor  # [completions, tokens], from `Group.old`; NaN where today's policy drew the token
     reference: Callable[[], Predictions]  # the reference model's pass, made at most once
 
+    @cached_property
     def reference_log_probs(self) -> Tensor:
         return self.reference().log_probs()
 
@@ -151,14 +152,17 @@ class Trainer:
 
     def tokens(self, part: MicroBatch, old: Tensor | None) -> Tokens:
         """The policy's pass over a micro-batch. In a step's first update there is no `old`: it is this very pass."""
+        config = self.config
+        if config.beta and config.kl == "sampled":  # now, while the policy's pass takes no memory
+            part.reference_log_probs  # noqa: B018
         predictions = self.predict(part)
-        if self.config.beta and self.config.kl == "summed":
+        if config.beta and config.kl == "summed":
             new, kl = predictions.log_probs_and_kl(part.reference())
         else:
             new, kl = predictions.log_probs(), None
         old = part.old(new.detach()) if old is None else old
         mask = part.mask
-        return Tokens(new * mask, old, mask, part.advantages, part.reference_log_probs, predictions.entropy, kl)
+        return Tokens(new * mask, old, mask, part.advantages, lambda: part.reference_log_probs, predictions.entropy, kl)
 
     def predict(self, part: MicroBatch) -> Predictions:
         return Predictions(self.policy, part.batch, part.targets, self.config.temperature)

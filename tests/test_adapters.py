@@ -156,4 +156,4 @@ def test_adapters_are_never_put_on_another_base(commands, config, tmp_path):
 
 def test_a_new_adapter_changes_nothing():
     layer, x = torch.nn.Linear(5, 7), torch.randn(3, 5)
-    assert torch.equal(Adapter(layer, 2, torch.Generator())(x), layer(x))
+    assert torch.equal(Adapter(layer, 2, torch.Generator(), trains_a=True)(x), layer(x))

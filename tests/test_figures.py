@@ -92,8 +92,10 @@ def test_an_option_that_cannot_act_says_so(commands, tiny, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"question": "?", "expected_result": 2, "completion": "SELECT 1"}])
     flags = ["--task", "sql", "--db", database(tmp_path / "a.db", TABLE), "--data", data]
     assert "cannot act" not in commands.eval(*flags, "--rescore").err
-    flags += ["--reward", "design=partial", "cost=relative"]
-    assert commands.eval(*flags, "--rescore").err.count("cannot act: no row is judged by a reference") == 2
+    flags += ["--reward", "design=partial", "steps_per_unit=5", "cost=relative"]
+    said = commands.eval(*flags, "--rescore").err
+    assert "design=partial cannot act: no row is judged" in said and "steps_per_unit=5 cannot act" in said
+    assert said.count("cannot act") == 2  # with no reference, a relative cost compares siblings
     small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 1, "--eval-examples", 0, "--out", tmp_path / "run"]
     said = commands.train(*flags, *small, "--samples", 4).err
     assert "design=partial cannot act" in said and "--samples cannot act" in said
