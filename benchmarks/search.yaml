@@ -28,6 +28,8 @@ trials:
     learning_rate: 2e-4
     warmup_steps: 2
 
+  tickets-72-steps: {<<: *tickets, steps: 72}
+
   # In a folder spider/, as docs/results.md describes.
   spider: &spider
     task: sql
