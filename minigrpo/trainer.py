@@ -152,11 +152,8 @@ class Trainer:
 
     def tokens(self, part: MicroBatch, old: Tensor | None) -> Tokens:
         """The policy's pass over a micro-batch. In a step's first update there is no `old`: it is this very pass."""
-        config = self.config
-        if config.beta and config.kl == "sampled":  # now, while the policy's pass takes no memory
-            part.reference_log_probs  # noqa: B018
         predictions = self.predict(part)
-        if config.beta and config.kl == "summed":
+        if self.config.beta and self.config.kl == "summed":
             new, kl = predictions.log_probs_and_kl(part.reference())
         else:
             new, kl = predictions.log_probs(), None
