@@ -15,6 +15,14 @@ trials:
     learning_rate: 1.2e-4
     warmup_steps: 2
 
+  # In bf16, which is quicker where the CPU has it. The steps are chosen to take about equal time.
+  sql-64-steps: &sql-64 {<<: *sql, precision: bf16, steps: 64, rollouts_per_prompt: 8}
+  sql-tail: {<<: *sql-64, algorithm: tail}
+  sql-half-rate: {<<: *sql-64, learning_rate: 6e-5}
+  sql-rank-128: {<<: *sql-64, lora_rank: 128, learning_rate: 3.5e-5}
+  sql-hot: {<<: *sql-64, learning_rate: 9e-5, temperature: 1.4}
+  sql-partial: {<<: *sql-64, learning_rate: 9e-5, reward: {design: partial}}
+
   tickets: &tickets
     task: json
     steps: 24

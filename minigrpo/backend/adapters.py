@@ -102,7 +102,8 @@ def in_fp16_if_safe(weights: dict[str, Tensor], adapters: dict[str, Tensor]) -> 
     """Merged weights in half the space, unless the error of rounding them is large beside B A."""
     layers = adapted_layers(adapters)
     change = math.hypot(*((adapters[f"{layer}.b"] @ adapters[f"{layer}.a"]).norm().item() for layer in layers))
-    error = math.hypot(*((weight.half() - weight).norm().item() for weight in weights.values()))
+    parts = (part for weight in weights.values() for part in weight.split(1024))  # whole, they would take more memory
+    error = math.hypot(*((part.half() - part).norm().item() for part in parts))
     if error <= MOST_ROUNDING_ERROR * change:
         for name in weights:  # one at a time, to take no more memory
             weights[name] = weights[name].half()

@@ -137,7 +137,9 @@ def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Te
 def read_tensors(path: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
-            for name in set(names) & set(file.keys()):
+            found = set(names) & set(file.keys())
+        for name in found:
+            with safe_open(path, "pt") as file:  # each time anew, since what was read stays in memory while it is open
                 yield name, file.get_tensor(name)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read the weights in {path}: {error}") from error

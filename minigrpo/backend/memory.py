@@ -98,7 +98,7 @@ class Footprint:
         weights += self.packed_copies()[0]
         cache, rest = self.sampling(groups, c.rollouts_per_prompt)
         kept = cache * c.device.startswith("cuda")  # CUDA graphs hold on to theirs
-        merging = (4 + 2) * model * bool(adapters and c.device == "cpu")  # an fp32 model, read from a mapped file
+        merging = 4 * model * bool(adapters and c.device == "cpu")  # a second model, in fp32
         steps = PROCESS + weights + max(cache + rest, kept + self.learning(groups), merging)
         return max(steps, self.evaluation() if c.eval_examples else 0)
 
