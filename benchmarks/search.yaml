@@ -36,7 +36,8 @@ trials:
     learning_rate: 2e-4
     warmup_steps: 2
 
-  tickets-72-steps: {<<: *tickets, steps: 72}
+  tickets-48-steps: &tickets-48 {<<: *tickets, precision: bf16, steps: 48}
+  tickets-rank-128: {<<: *tickets-48, lora_rank: 128, learning_rate: 7e-5}
 
   # In a folder spider/, as docs/results.md describes.
   spider: &spider

@@ -86,7 +86,7 @@ def test_frozen_matrices_are_packed_only_where_that_changes_no_value_or_gradient
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_adapters_learn_in_fp32_beside_a_frozen_reference_that_takes_no_memory(trainer, device, precision):
-    loop = trainer(**ADAPTERS, device=device, precision=precision, steps=60)
+    loop = trainer(lora_rank=4, learning_rate=0.01, device=device, precision=precision, steps=80)
     frozen = {name: weight.clone() for name, weight in loop.reference.state_dict().items()}
     steps = list(loop.steps())
     rewards = [sum(s.reward for group in step.groups for s in group.scores) for step in steps]
