@@ -48,7 +48,6 @@ class JsonTask(Task):
         "warm_learning_rate": 2e-4,
         "warmup_steps": 2,
         "schedule": "linear",
-        "steps": 72,
         "algorithm": "tail",
         "rollouts_per_prompt": 32,  # there are few answers, and siblings that agree are computed once
         "kl": "summed",
