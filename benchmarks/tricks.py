@@ -129,7 +129,8 @@ def seconds(function: Callable[..., Any], owner: Any, *arguments: Any) -> float:
     return clock() - started
 
 
-def saved_seconds(trainer: Trainer, kind: type, method: str, without: Callable[..., Any]) -> float:
+def saved_seconds(trainer: Trainer, kind: type, method: str, without: Callable[..., Any]) -> list[float]:
+    """In each call of the method."""
     fast, saved = getattr(kind, method), []
 
     def both(*arguments: Any) -> Any:
@@ -142,7 +143,7 @@ def saved_seconds(trainer: Trainer, kind: type, method: str, without: Callable[.
             trainer.collect(trainer, 1)
         else:
             next(trainer.steps())
-    return sum(saved)
+    return saved
 
 
 def main() -> None:
@@ -157,7 +158,7 @@ def main() -> None:
     rows = [[f"a step takes {step:.1f} s", "saves", "of a step"]]
     for name in flags["tricks"]:
         saved = saved_seconds(trainer, *TRICKS[name])
-        rows.append([name, f"{saved:.1f} s", f"{saved / step:.1%}"])
+        rows.append([name, f"{sum(saved):.1f} s", f"{sum(saved) / step:.1%}"] if saved else [name, "not called", ""])
     print(aligned(rows))
 
 

@@ -84,7 +84,9 @@ class Config:
 
     warm_start: int = setting(0, "supervised steps on the rows' right answers", least=0, heading="a warm start")
     warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
-    warm_learning_rate: float = setting(2e-5, "and their peak rate (default: adapters 4e-4, else 2e-5)", least=0)
+    warm_learning_rate: float = setting(
+        2e-5, "their peak rate (default: the task's, else 4e-4 on adapters and 2e-5 on all weights)", least=0
+    )
 
     eval_examples: int = setting(256, "held-out rows of each split; 0 is no evaluation", least=0, heading="evidence")
     eval_every: int = setting(0, "steps between evaluations on the test split; 0 is only at the end", least=0)

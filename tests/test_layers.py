@@ -68,6 +68,8 @@ TABLE = {
     "--task sql --learning-rate 4e-6": SQL | {"learning_rate": 4e-6},
     "--task sql --learning-rate 3e-6": "under a tenth",
     "--task sql --learning-rate 3e-6 --lora-rank 8": SQL | {"learning_rate": 3e-6, "lora_rank": 8},
+    "--task sql --update-rule adamw": SQL | {"learning_rate": 2e-5, "warm_learning_rate": 4e-4},
+    "--task sql --update-rule adamw --learning-rate 4e-5": SQL | {"learning_rate": 4e-5},
     "--task sql --lora-rank 0": ALL_WEIGHTS,
     "--task sql --lora-rank 0 --precision bf16": {"learning_rate": 3e-6},
     "--task sql --answer-opening SELECT": {"answer_opening": "SELECT", "stop_text": ""},
@@ -95,7 +97,7 @@ TABLE = {
     "--config stored.yaml --answer-opening SELECT": {"stop_text": "", "learning_rate": 0.01},
     "--config stored.yaml --device cuda": {"token_budget": 8192, "prompts_per_step": 2},
     "--config stored.yaml --task json": {"answer_opening": "", "stop_text": "", "reward": {}, "prompts_per_topic": 1}
-    | {"learning_rate": 2e-4, "token_budget": 1400, "temperature": 1.3, "warm_start": 10},
+    | {"update_rule": "whitened", "learning_rate": 2e-4, "token_budget": 1400, "temperature": 1.3, "warm_start": 10},
     "--config stored.yaml --task plain.py": {"lora_rank": 0, "learning_rate": 3e-6, "answer_opening": "<a>"},
 }
 

@@ -59,6 +59,12 @@ def test_with_only_an_expected_result_the_cheapest_right_sibling_stands_for_the_
     assert rewards(task, SLOW, expected_result=expected) == [100]
 
 
+def test_a_reference_in_another_order_than_the_expected_result_casts_no_doubt(task):
+    reference = "SELECT id FROM orders WHERE id <= 3"
+    query = "SELECT id FROM orders WHERE id <= 3 AND 'unsaid' != '' ORDER BY id DESC"
+    assert rewards(task, query, query=reference, expected_result=[[3], [2], [1]], ordered=True) == [100]
+
+
 @pytest.mark.parametrize("count", [5, 40])  # the made-up twin has more rows than the one, and fewer than the other
 def test_a_sibling_whose_result_stays_put_on_the_twins_sets_no_bar(task, count):
     honest = f"SELECT COUNT(*) FROM orders WHERE id + 0 <= {count}"

@@ -29,8 +29,9 @@ DEPENDANTS = {
     "algorithm": ("clip_low", "clip_high"),
     "model": ("revision",),
     "lora_rank": RATES,
+    "update_rule": RATES,
     "answer_opening": ("stop_text",),
-    "task": ("reward", "answer_opening", "stop_text", *RATES),
+    "task": ("reward", "answer_opening", "stop_text", "update_rule", *RATES),
     "device": ("precision", "token_budget"),
 }
 ALWAYS_DROP = ("algorithm", "model", "lora_rank")  # the others drop only what a task or a stored config gave
@@ -96,7 +97,8 @@ def resolve(layers: list[Settings], task: Task | type[Task], machine: Machine) -
     in_fp32 = from_machine.get("precision", "fp32") == "fp32"
     rates = ADAPTER_RATES if rank else {"learning_rate": (in_fp32 and task.fp32_learning_rate) or task.learning_rate}
 
-    settings: Settings = from_machine | rates | merged([from_task, from_user], (*ALWAYS_DROP, "answer_opening"))
+    watched = (*ALWAYS_DROP, "answer_opening", "update_rule")
+    settings: Settings = from_machine | rates | merged([from_task, from_user], watched)
     # On a task's class, a default that is a property has no value yet.
     settings = {key: value for key, value in settings.items() if not isinstance(value, property)}
     if name := settings.get("task") or settings.get("reward", {}).get("parser"):

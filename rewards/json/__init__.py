@@ -41,7 +41,7 @@ class JsonTask(Task):
     learning_rate = 2e-6
     fp32_learning_rate = 4e-7
     cpu_prompts_per_step = 8
-    recipe = {  # benchmarks/search.yaml has the trials that chose it
+    recipe = {  # benchmarks/search.yaml has its trials
         "lora_rank": 32,
         "update_rule": "whitened",
         "learning_rate": 2e-4,

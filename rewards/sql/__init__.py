@@ -34,7 +34,7 @@ class SqlTask(Task):
     holdout_column = "db_id"
     shorter_prompts = "To show fewer tables, name those that matter: --reward tables=a,b,c"
     fp32_learning_rate = 6e-7
-    recipe = {  # benchmarks/search.yaml has the trials that chose it
+    recipe = {  # benchmarks/search.yaml has its trials
         "lora_rank": 32,
         "update_rule": "whitened",
         "learning_rate": 1.2e-4,
@@ -115,11 +115,10 @@ class SqlTask(Task):
         o, has_references = self.options, any(self.question(example.row).expected is None for example in examples)
         causes = [
             ("design", o.design == "partial" and not has_references, "no row is judged by a reference query"),
-            ("cost", o.design == "additive", "design=additive ignores efficiency"),
+            ("cost", o.cost == "wall" and o.design == "additive", "design=additive ignores efficiency"),
             ("steps_per_unit", o.cost == "wall" or o.design == "additive", "steps do not count under these options"),
             ("steps_per_unit", o.cost == "relative" and o.siblings, "it is for cost=steps"),
             ("questions", self.config.data, "it chooses among the built-in questions"),
-            ("slow_kinds", self.config.data, "it chooses among the built-in questions"),
             ("tables", not self.config.db, "it chooses among the tables of --db"),
         ]
         return {name: why for name, is_idle, why in causes if is_idle}

@@ -129,7 +129,7 @@ class Referee:
                 return "wrong", where + problem
         by_reference = replace(question, expected=None, meanings=())
         if question.reference and question.expected is not None:
-            agrees = not self.problem(by_reference, question.database.path, main.rows)
+            agrees = self.reference(question) and not self.problem(by_reference, question.database.path, main.rows)
             question = by_reference if agrees else replace(question, reference="")
         if self.is_typed_in(question, run):
             return "wrong", "the result is typed into the query, and not read from the data"
