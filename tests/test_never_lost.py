@@ -151,8 +151,8 @@ def test_a_run_saves_before_ten_minutes_are_up_or_warns_once_and_goes_on(config,
 def test_whatever_ends_a_run_saves_it_first(commands, config, straight, tmp_path, fault, message):
     calls = count()
 
-    def faulty(*arguments):  # the sixth call is the policy's pass in step 3
-        return fault(head_log_probs(*arguments)) if next(calls) == 5 else head_log_probs(*arguments)
+    def faulty(*arguments):  # the fifth call is the policy's pass in step 3
+        return fault(head_log_probs(*arguments)) if next(calls) == 4 else head_log_probs(*arguments)
 
     write_config(tmp_path / "toy.yaml", config())
     with (
