@@ -30,7 +30,7 @@ class Workload:
     rollouts: int = 8
     beta: float = 0.04
     lora_rank: int = 0
-    compile: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # for minigrpo alone
 
     def texts(self) -> list[str]:
         """Random letters, a token each. Unlike real prompts, they have no opening in common for minigrpo to share."""
@@ -78,8 +78,8 @@ def run_minigrpo(w: Workload) -> Timing:
         max_new_tokens=w.new_tokens,
         beta=w.beta,
         lora_rank=w.lora_rank,
-        compile=w.compile,
         eval_examples=0,
+        **w.settings,
     )
     setup = prepare(Choices(config), "train", RandomReward(w.texts()))
     setup.tokenizer.stop_ids = frozenset()  # every completion runs to the limit

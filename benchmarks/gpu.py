@@ -8,7 +8,9 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from runpy import run_path
 from statistics import fmean, median
+from typing import Any
 
 import torch
 
@@ -25,6 +27,7 @@ from .random_model import write_random_model
 from .speed import LENGTHS, alone
 
 TESTS = Path(__file__).parent.parent / "tests"
+RECIPE = {"update_rule": "whitened", "kl": "summed"}  # what bears on a step's time in the built-in tasks' recipes
 
 
 def graph_agrees(model: Path, device: str, lengths: tuple[int, int]) -> bool:
@@ -39,7 +42,7 @@ def graph_agrees(model: Path, device: str, lengths: tuple[int, int]) -> bool:
 
 def learns(device: str) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run([sys.executable, TESTS / "tiny.py", f"{scratch}/tiny"], check=True)
+        run_path(str(TESTS / "tiny.py"))["write_model"](Path(scratch, "tiny"))
         toy = Config(task=str(TESTS / "toy.py"), model=f"{scratch}/tiny", device=device, steps=30, eval_examples=0)
         toy.out = f"{scratch}/run"
         rewards = [line["reward"] for line in read_lines(train(toy) / "metrics.jsonl")]
@@ -47,13 +50,13 @@ def learns(device: str) -> bool:
     return fmean(rewards[-5:]) > 0.8
 
 
-def time_a_step(model: Path, device: str, prompts: int, lengths: tuple[int, int], rank: int, compile: bool) -> None:
-    precision = best_precision(torch.device(device))
-    workload = Workload(model, device, precision, prompts, *lengths, 4, lora_rank=rank, compile=compile)
+def time_a_step(model: Path, rank: int, settings: dict[str, Any]) -> None:
+    precision = best_precision(torch.device("cuda"))
+    workload = Workload(model, "cuda", precision, 16, *LENGTHS["sql"], 8, lora_rank=rank, settings=settings)
     timing, floor = alone(run_minigrpo, workload), sum(alone(floor_seconds, workload))
     step = median(timing.steps[1:])
     print(
-        f"{prompts} x 8 in {precision}, rank {rank}{', compiled' * compile}: {step:.3g} s a step"
+        f"16 x 8 in {precision}, rank {rank}, {settings}: {step:.3g} s a step"
         f" ({median(timing.sampling[1:]):.3g} s sampling, {timing.steps[0]:.3g} s the first),"
         f" {step / floor:.1f} times the floor; peak {timing.peak_bytes / 1e9:.1f} GB,"
         f" estimated {timing.estimated_bytes / 1e9:.1f}",
@@ -73,8 +76,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         model = alone(write_random_model, Path(scratch))
         passed += [alone(graph_agrees, model, "cuda", LENGTHS["sql"]), alone(learns, "cuda")]
-        for rank, compile in [(32, False), (0, False), (32, True)]:
-            time_a_step(model, "cuda", 16, LENGTHS["sql"], rank, compile)
+        for rank, settings in [(32, RECIPE), (32, {}), (0, {}), (32, RECIPE | {"compile": True})]:
+            time_a_step(model, rank, settings)
     return int(not all(passed))
 
 

@@ -30,7 +30,14 @@ def completions(run):
     return [line["completion"] for line in lines(run / "samples.jsonl")]
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2, "warm_start": 1, "resample": 1, "stop_text": "a"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"lora_rank": 2, "warm_start": 1, "resample": 1, "stop_text": "a"},
+        {"lora_rank": 2, "update_rule": "whitened", "kl": "summed", "algorithm": "tail", "skip_flat_groups": True},
+    ],
+)
 def test_a_run_that_is_resumed_and_evaluated_draws_what_a_cpu_draws(gpu, small, tmp_path, settings):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"row {n}", "completion": "b"} for n in range(20)])
     config = small(data=data, eval_examples=2, **settings)
@@ -109,6 +116,7 @@ def test_a_gpu_run_evaluates_and_resumes_on_a_cpu_with_no_flag(small, commands, 
     with pretend_cuda():
         run = train(small(steps=1, precision="bf16", lora_rank=2))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     assert "on 12 rows" in commands.eval(run).out
     result = commands.train("--resume", run, "--steps", 2)
     assert result.status == 0 and "--token-budget 640" in result.err
