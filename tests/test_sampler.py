@@ -7,6 +7,7 @@ import pytest
 import torch
 from naive import PROMPTS, as_trees, cuda, separately
 from scipy.stats import chisquare
+from tiny import write_model
 
 from minigrpo.backend import fast_sampler
 from minigrpo.backend.fast_sampler import FastSampler
@@ -113,3 +114,11 @@ def test_cuda_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
     eager.decode_graph = eager.decode_eager
     for prompts in (PROMPTS[:3], PROMPTS[2:]):
         assert graph(prompts, 2, [0]) == eager(prompts, 2, [0])
+
+
+@cuda
+def test_a_compiled_cuda_graph_draws_from_a_vocabulary_of_real_size(tmp_path):
+    model = load_model(write_model(tmp_path / "model", vocab_size=100_352), "cuda")
+    compiled, eager = FastSampler(model, (), 2, 1.0, 512, compile=True), GroupSampler(model, (), 2, 1.0, 512)
+    ours, theirs = (np.array(sampler(PROMPTS, 8, [0])) for sampler in (compiled, eager))
+    assert abs(ours - theirs).max() <= 1  # summed in another order, a draw may fall just over a token's edge

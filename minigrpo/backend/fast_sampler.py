@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..batch import Ids, shared_length
-from ..model import Cache
+from ..model import Cache, Model
 from ..sampler import GroupSampler, State
 from .allocator import trim_heap
 from .device import cuda_graph
@@ -83,9 +85,10 @@ class FastSampler(GroupSampler):
     def record(self, state: State, slots: int) -> Callable[[], None]:
         if not self.compile:
             return cuda_graph(lambda: self.step(state, slots))
-        step = torch.compile(self.step, dynamic=False)
+        compiled = copy(self)  # the draw stays as it is: torch 2.11 cannot compile its sum over a large vocabulary
+        compiled.model = cast(Model, torch.compile(self.model, dynamic=False))
         with torch._dynamo.config.patch(recompile_limit=64):  # by default, the ninth graph would be left uncompiled
-            return cuda_graph(lambda: step(state, slots))
+            return cuda_graph(lambda: compiled.step(state, slots))
 
     def has_ended(self, ids: Ids) -> bool:
         return not set(self.stop_ids).isdisjoint(ids) or bool(self.stop_length and self.stop_length(ids))
