@@ -68,6 +68,7 @@ def job(tiny, tmp_path_factory):
     model = write_tokenizer(shutil.copytree(tiny, home / "model"), SHOWS_ALL)
     usual = {"model": model, "reward": f"{home}/my.py:total", "precision": "fp32", "eval_examples": 0, "steps": 1}
     usual |= {"max_new_tokens": 4, "warm_start": 1, "warm_prompts_per_step": 4, "rollouts_per_prompt": 2}
+    usual |= {"device": "cpu"}  # the weights are compared bit for bit, and a GPU sums in no fixed order
     return lambda data, **settings: Config(**usual | {"data": data, "out": tmp_path_factory.mktemp("run")} | settings)
 
 

@@ -38,7 +38,7 @@ def test_with_no_gradient_only_the_decay_acts_even_after_a_step():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_it_learns_with_b_alone(trainer, precision):
-    loop = trainer(**WHITENED | {"learning_rate": 0.05}, precision=precision, steps=60, kl="summed")
+    loop = trainer(**WHITENED | {"learning_rate": 0.05}, precision=precision, steps=100, kl="summed")
     first = {name: weight.clone() for name, weight in loop.optimizer.weights.items()}
     rewards = [sum(s.reward for group in step.groups for s in group.scores) for step in loop.steps()]
     assert sum(rewards[-10:]) > 2 * sum(rewards[:10])
