@@ -27,7 +27,7 @@ from .random_model import write_random_model
 from .speed import LENGTHS, alone
 
 TESTS = Path(__file__).parent.parent / "tests"
-RECIPE = {"update_rule": "whitened", "kl": "summed"}  # what bears on a step's time in the built-in tasks' recipes
+RECIPE: dict[str, Any] = {"update_rule": "whitened", "kl": "summed"}  # the recipes' settings that cost time
 
 
 def graph_agrees(model: Path, device: str, lengths: tuple[int, int]) -> bool:
