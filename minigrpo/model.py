@@ -71,7 +71,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None) -> Tensor:
-    """A CPU computes masked scores too. So it takes the tokens in blocks, each without the slots of later tokens."""
+    """softmax(q k^T * scale + bias) v.
+
+    A CPU computes masked scores too. So it takes the tokens in blocks, each without the slots of later tokens.
+    """
     tokens, sharers = q.shape[2:4]
     with sdpa_kernel(KERNELS):
         if tokens <= BLOCK or not q.is_cpu:

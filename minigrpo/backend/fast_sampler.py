@@ -85,7 +85,8 @@ class FastSampler(GroupSampler):
     def record(self, state: State, slots: int) -> Callable[[], None]:
         if not self.compile:
             return cuda_graph(lambda: self.step(state, slots))
-        compiled = copy(self)  # the draw stays as it is: torch 2.11 cannot compile its sum over a large vocabulary
+        compiled = copy(self)  # `replace` would make new `stops`, which nothing keeps alive for the graph
+        # Only the decoder: torch 2.11 cannot compile the draw's cumulative sum over a large vocabulary.
         compiled.model = cast(Model, torch.compile(self.model, dynamic=False))
         with torch._dynamo.config.patch(recompile_limit=64):  # by default, the ninth graph would be left uncompiled
             return cuda_graph(lambda: compiled.step(state, slots))
