@@ -17,5 +17,6 @@ def labeller(run: Path) -> Callable[[str], str | None]:
 
 if __name__ == "__main__":
     label = labeller(Path(sys.argv[1]))
-    for line in filter(str.strip, sys.stdin):
-        print(label(line) or "null", flush=True)
+    with open(sys.stdin.fileno(), encoding="utf-8-sig") as tickets:  # Windows would read them in its code page
+        for line in filter(str.strip, tickets):
+            print(label(line) or "null", flush=True)

@@ -1,9 +1,10 @@
 """The two commands. Each reads flags and makes one call; torch is imported only on the way to a model."""
 
 import argparse
+import io
 import re
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
@@ -93,11 +94,27 @@ def given_config(flags: dict[str, Any]) -> Config:
     return Config(**settings | {"options": settings.get("options", {}) | own})
 
 
+def use_utf8(stream: object, encoding: str, errors: str) -> None:
+    """Windows would read and write a file or a pipe in its code page, which has few of the world's letters."""
+    if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+        stream.reconfigure(encoding=encoding, errors=errors)
+
+
+def piped_questions() -> Iterator[str]:
+    use_utf8(sys.stdin, "utf-8-sig", "strict")
+    try:
+        yield from filter(None, map(str.strip, sys.stdin))
+    except UnicodeDecodeError as error:
+        raise UserError("the questions on standard input are not UTF-8 text; save them as UTF-8") from error
+
+
 def command(function: Callable[..., int]) -> Callable[..., int]:
-    """Take charge of the process: tune its allocator, and end a user's mistake with status 2 and one message."""
+    """Take charge of the process: set its allocator and encoding, and end a user's mistake with status 2."""
 
     def guarded(argv: Sequence[str] | None = None, **options: Any) -> int:
         tune_allocator()
+        for stream in (sys.stdout, sys.stderr):
+            use_utf8(stream, "utf-8", "backslashreplace")
         try:
             return function(argv, **options)
         except (UserError, OSError) as error:
@@ -148,7 +165,7 @@ def eval_command(argv: Sequence[str] | None) -> int:
         return compare_runs(runs, Path(flags.get("out", ".")))
     choices = Choices(given_config(flags), flags.get("config"), read_record(runs[0]) if runs else None)
     if "ask" in flags:
-        questions = filter(None, map(str.strip, sys.stdin)) if flags["ask"] is None else [flags["ask"]]
+        questions = piped_questions() if flags["ask"] is None else [flags["ask"]]
         return ask(choices, questions, "json" in flags)
     if "json" in flags:
         raise UserError("--json goes with --ask")

@@ -20,7 +20,10 @@ Settings = dict[str, Any]  # some settings, by name
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:
-    """A field whose `least`, `above`, `most` and `choices` are enforced. --help shows its `form`, under a `heading`."""
+    """A field whose `least`, `above`, `most` and `choices` are enforced. --help shows its `form`, under a `heading`.
+
+    A value that is none of the choices is answered with the field's `advice`, or else with the nearest choice.
+    """
     metadata = {"help": help, **rules}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
@@ -98,8 +101,13 @@ class Config:
     validation: list[str] = setting((), "metrics to show beside the progress bar", form="METRIC")
     trackers: list[str] = setting((), "also send the metrics to these", choices=("tensorboard", "wandb"))
 
-    device: str = setting("cpu", "(default: the best there is)", form="cpu|cuda[:N]|mps", heading="the machine")
-    precision: str = setting("fp32", "of the passes (default: bf16 if the device has it)", choices=("bf16", "fp32"))
+    device: str = setting("cpu", "(default: cuda if there is one)", form="cpu|cuda[:N]|mps", heading="the machine")
+    precision: str = setting(
+        "fp32",
+        "of the passes (default: bf16 if the device has it)",
+        choices=("bf16", "fp32"),
+        advice="Leave it out to get the fastest precision that the device has, or give fp32",
+    )
     token_budget: int = setting(640, "tokens in a micro-batch (default: GPU 8192, CPU 640, or as fits)", least=1)
     compile: bool = setting(False, "fuse the decode step with torch.compile, on a CUDA GPU")
     revision: str | None = setting(None, "of --model on the hub (default: main; ours is pinned)", form="COMMIT")
@@ -215,6 +223,8 @@ def valid(value: Any, f: Field[Any], name: str) -> Any:
         raise UserError(f"{name} must be at most {rules['most']}, not {value}")
     for item in value if isinstance(value, list) else [value]:
         if "choices" in rules and item not in rules["choices"]:
+            if "advice" in rules:
+                raise UserError(f"{name} {item} is not supported. {rules['advice']}")
             raise unknown(name, item, rules["choices"])
     return value
 

@@ -95,6 +95,7 @@ def test_a_stored_head_is_used_and_exported_when_it_is_not_the_tied_embedding(ti
 
 def test_only_the_default_model_is_pinned_and_a_given_revision_wins(monkeypatch):
     monkeypatch.setattr("minigrpo.backend.huggingface.snapshot_download", lambda model, revision, **_: str(revision))
+    monkeypatch.setattr("minigrpo.backend.huggingface.read_architecture", lambda folder: None)
     assert len(locate(Config.model).name) == 40
     assert (locate(Config.model, "main").name, locate("some/other").name) == ("main", "None")
 

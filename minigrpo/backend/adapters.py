@@ -31,9 +31,9 @@ class Adapter(nn.Module):
         self.b = nn.Parameter(self.a.new_zeros(outputs, rank))  # so that training starts at the base model
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu:
+        if x.device.type != "cuda":
             return self.frozen(x) + F.linear(F.linear(x, self.a), self.b)
-        rows = x.flatten(0, -2)  # a GPU adds as it multiplies, and so saves a launch
+        rows = x.flatten(0, -2)  # `addmm_` takes matrices, and saves a kernel launch by adding as it multiplies
         return self.frozen(rows).addmm_(F.linear(rows, self.a), self.b.T).unflatten(0, x.shape[:-1])
 
 

@@ -14,9 +14,9 @@ OLDER_CARDS = "https://download.pytorch.org/whl/cu126"  # has kernels for the GT
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or the best there is, made ready for use."""
+    """The named device, or else CUDA or the CPU, made ready for use. MPS is untested, so it must be asked for."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    name = name or next(kind for kind in present if present[kind])
+    name = name or ("cuda" if present["cuda"] else "cpu")
     kind, _, index = name.partition(":")
     indices = map(str, range(torch.cuda.device_count())) if kind == "cuda" else ()
     if not present.get(kind) or index not in ("", *indices):

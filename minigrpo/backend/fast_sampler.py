@@ -88,7 +88,7 @@ class FastSampler(GroupSampler):
         compiled = copy(self)  # `replace` would make new `stops`, which nothing keeps alive for the graph
         # Only the decoder: torch 2.11 cannot compile the draw's cumulative sum over a large vocabulary.
         compiled.model = cast(Model, torch.compile(self.model, dynamic=False))
-        with torch._dynamo.config.patch(recompile_limit=64):  # by default, the ninth graph would be left uncompiled
+        with torch._dynamo.config.patch(cache_size_limit=64):  # by default, the ninth graph would be left uncompiled
             return cuda_graph(lambda: compiled.step(state, slots))
 
     def has_ended(self, ids: Ids) -> bool:

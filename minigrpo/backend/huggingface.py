@@ -30,16 +30,23 @@ def locate(model: str, revision: str | None = None) -> Path:
     """The folder of a model given by path or by hub name. A hub model's folder is named after its revision."""
     if Path(model).is_dir():
         return Path(model)
-    try:
-        patterns = ["config.json", "adapter_config.json", "model*.safetensors*", *COMPANIONS]
-        folder = Path(snapshot_download(model, revision=revision or REVISIONS.get(model), allow_patterns=patterns))
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        cause = " ".join(str(error).split())  # its last line may be the advice to log in
-        raise UserError(f"--model {model} is not a folder, and the hub did not provide it: {cause}") from error
+    folder = download(model, revision or REVISIONS.get(model), ["config.json", "adapter_config.json"])
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        return folder  # it holds only adapters, and `refuse_adapters` says how to merge them
+    read_architecture(folder)  # an unsupported model is refused before its weights are downloaded
+    download(model, folder.name, ["model*.safetensors*", *COMPANIONS])
     if model not in REVISIONS:
         with suppress(Exception):  # its card names its licence, which is no reason to stop
             hf_hub_download(model, "README.md", revision=folder.name, etag_timeout=2)
     return folder
+
+
+def download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        cause = " ".join(str(error).split())  # its last line may be the advice to log in
+        raise UserError(f"--model {model} is not a folder, and the hub did not provide it: {cause}") from error
 
 
 def read_architecture(folder: Path) -> Architecture:

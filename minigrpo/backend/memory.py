@@ -2,11 +2,11 @@
 
 import math
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
 import torch
 
 from ..batch import ATTENTION_PARITY, HEAD_CHUNK
@@ -104,16 +104,14 @@ class Footprint:
 
 
 def free_memory(device: torch.device) -> float:
-    """What this process could have in all; infinite where the system does not say."""
+    """What this process could have in all, in bytes."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError, OSError):
-        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-        kilobytes = re.findall(r"(?:MemAvailable|SwapFree):\s*(\d+)", Path("/proc/meminfo").read_text())
-        limits = [PROCESS + 1024 * sum(map(int, kilobytes))]
+    memory = psutil.virtual_memory()
+    # Linux has a fixed swap space. macOS and Windows grow theirs to move other programs out of the way.
+    limits = [PROCESS + memory.available + psutil.swap_memory().free if psutil.LINUX else memory.total]
     for container in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(ValueError, OSError):
             limits.append(int(Path("/sys/fs/cgroup", container).read_text()))

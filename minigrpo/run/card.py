@@ -67,5 +67,6 @@ def write_card(setup: Setup, run: Path) -> None:
 def licence(setup: Setup) -> str:
     """As the base model's own card names it."""
     card = setup.base / "README.md"
-    named = re.search(r"(?m)^license: *['\"]?([\w.-]+)", card.read_text(errors="replace")) if card.exists() else None
+    text = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
+    named = re.search(r"(?m)^license: *['\"]?([\w.-]+)", text)
     return named[1] if named else "apache-2.0" if setup.config.model in REVISIONS else "unknown"

@@ -42,7 +42,10 @@ def relocated(record: Record) -> Settings:
     origin = record.folder or str(here)
 
     def moved_along(path: str) -> str:
-        return os.path.normpath(here / os.path.relpath(path, origin))
+        try:
+            return os.path.normpath(here / os.path.relpath(path, origin))
+        except ValueError:  # on Windows it was on another drive than the run, so it did not move with the run
+            return path
 
     # Where a file beside the run has other content than the run began with, the run was put into another project.
     beside = {Path(moved_along(name)): content for name, content in record.sha256.items()}

@@ -1,9 +1,11 @@
 """Signals that stop a run, and the command that continues it."""
 
 import os
+import platform
 import shlex
 import signal
 import stat
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -110,13 +112,22 @@ def launcher() -> list[str]:
     return ["torchrun", f"--nproc-per-node={count}", *(word for word in script if word != "-u")]
 
 
+def command_line(words: Sequence[str]) -> str:
+    """The words, quoted so that the user can paste them into this system's shell."""
+    if platform.system() != "Windows":
+        return shlex.join(words)
+    quoted = [subprocess.list2cmdline([word]) for word in words]
+    # That leaves a word without spaces bare, where cmd.exe would take the & of R&D for the end of the command.
+    return " ".join(f'"{word}"' if word[0] != '"' and set(word) & set("&|<>^()") else word for word in quoted)
+
+
 def how_to_resume(command: Sequence[str], run: Path) -> str:
     if command:
-        return shlex.join([*command, "--resume", str(run)])
+        return command_line([*command, "--resume", str(run)])
     return f"resume it from Python, with the same arguments, out={str(run)!r} and resume=True (--resume {run})"
 
 
 def how_to_restart(command: Sequence[str], run: Path, rate_setting: str, rate: float) -> str:
     if command:
-        return shlex.join([*command, "--config", str(run / "config.yaml"), flag(rate_setting), f"{rate:g}"])
+        return command_line([*command, "--config", str(run / "config.yaml"), flag(rate_setting), f"{rate:g}"])
     return f"train from Python, with another `out` and {rate_setting}={rate:g}"

@@ -1,12 +1,14 @@
 """Opens a database, reads what tables it has, and describes them for the prompt."""
 
+import os
 import re
 import sqlite3
+import urllib.parse
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cache
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from minigrpo.config import Config
@@ -25,13 +27,18 @@ class Link(NamedTuple):
     targets: list[str]
 
 
+def uri(path: PurePath) -> str:
+    """Every separator is escaped. `Path.as_uri` would make a network share's server a host, which SQLite refuses."""
+    return "file:" + urllib.parse.quote(os.fsencode(path), safe="")
+
+
 def address(path: Path) -> str:
     """Opens the database read-only, and leaves its folder as it is."""
     # Merely reading a database in WAL mode creates two files beside it, unless it is opened as immutable. That is
     # right only while nobody writes to it, which `Snapshots` watches for.
     with path.open("rb") as file:
         idle_wal = file.read(20)[18:] == b"\2\2" and not Path(f"{path}-wal").exists()
-    return f"{path.resolve().as_uri()}?mode=ro{'&immutable=1' * idle_wal}"
+    return f"{uri(path.resolve())}?mode=ro{'&immutable=1' * idle_wal}"
 
 
 def connect(path: Path) -> sqlite3.Connection:

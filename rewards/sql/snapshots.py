@@ -7,6 +7,8 @@ from pathlib import Path
 
 from minigrpo.errors import UserError, say
 
+from .schemas import uri
+
 
 def stamp(path: Path) -> list[tuple[int, int]]:
     """Changes whenever the database or its write-ahead log does."""
@@ -36,7 +38,7 @@ class Snapshots:
             say(f"warning: {path} is being written to, so queries now run on a temporary copy of it.")
             copy = Path(tempfile.mkdtemp(dir=self.scratch), path.name)
             try:
-                source = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)
+                source = sqlite3.connect(f"{uri(path)}?mode=ro", uri=True)
                 with closing(source), closing(sqlite3.connect(copy)) as target:
                     source.backup(target)
             except sqlite3.Error as error:

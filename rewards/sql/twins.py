@@ -16,7 +16,7 @@ from random import Random
 
 from minigrpo.backend.files import writing
 
-from .schemas import address, connect, foreign_keys, pragma, primary_key, quote, table_names
+from .schemas import address, connect, foreign_keys, pragma, primary_key, quote, table_names, uri
 
 SHARES = (0.6, 0.1, 0.3, 0.4, 0)
 MAX_ROWS, MAX_BYTES = 2000, 4_000_000  # of a table, of which the share is taken
@@ -33,7 +33,7 @@ def made_twins(path: Path, scratch: Path) -> list[Path]:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     paths = [folder / f"{number}.sqlite" for number in range(len(SHARES))]
     for number, share in enumerate(SHARES):
-        twin = Twin(paths[number].as_uri(), uri=True, isolation_level=None, cached_statements=0)
+        twin = Twin(uri(paths[number]), uri=True, isolation_level=None, cached_statements=0)
         with writing(paths[number]), closing(twin):
             twin.create_function("draw", 0, Random(number).random)
             twin.copy_schema(path)
