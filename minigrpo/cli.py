@@ -15,7 +15,8 @@ from .errors import UserError, is_out_of_memory, parse_yaml, say, unknown
 from .evidence.record import read_record
 from .run.commands import ask, audit_reward, compare_runs, evaluate, rescore
 from .run.settings import Choices
-from .run.stopping import launcher
+from .run.stopping import command_line, launcher
+from .run.trust import Untrusted
 
 # eval.py takes every flag, and its --help shows these.
 EVAL_SETTINGS = {"task", "model", "data", "db", "reward", "out", "columns", "system", "max_prompt_tokens"}
@@ -117,6 +118,11 @@ def command(function: Callable[..., int]) -> Callable[..., int]:
             use_utf8(stream, "utf-8", "backslashreplace")
         try:
             return function(argv, **options)
+        except Untrusted as error:
+            again = [*launcher(), *sys.argv[1:]] if argv is None else []
+            message = (
+                f"{error.problem} If you trust it, {'run' if again else 'add'}: {command_line(again + error.flags)}"
+            )
         except (UserError, OSError) as error:
             message = str(error)
         except (RuntimeError, MemoryError) as error:
@@ -136,6 +142,8 @@ def train_command(argv: Sequence[str] | None, **script: Any) -> int:
     """A script of your own may pass what `train` takes, from `advantages` to `options`, and so has all the flags."""
     parser = Parser("--task NAME [flags]", "Train a model with GRPO. A task's recipe may change any default.")
     parser.add_argument("--resume", metavar="RUN_DIR", type=Path, help="continue this run; --steps extends it")
+    if script:
+        parser.add_argument("--trust-state", action="store_true", help="let --resume unpickle what someone else saved")
     parser.add_options(script.get("options") or {})
     flags = parser.flags(argv)
     if "resume" in flags and Path(flags.setdefault("out", flags["resume"])).resolve() != flags["resume"].resolve():
@@ -143,7 +151,8 @@ def train_command(argv: Sequence[str] | None, **script: Any) -> int:
     config, command = given_config(flags), launcher() if argv is None else ()
     from .run.training import train
 
-    train(config, resume="resume" in flags, file=flags.get("config"), command=command, **script)
+    resume, trust_state = "resume" in flags, "trust_state" in flags
+    train(config, resume=resume, trust_state=trust_state, file=flags.get("config"), command=command, **script)
     return 0
 
 

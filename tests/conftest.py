@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import CASES, TOY, outcome
+from huggingface_hub.constants import HF_HOME
 from sql_helpers import database
 
 import minigrpo
@@ -12,6 +13,13 @@ from minigrpo.run.settings import Choices
 
 # At this size threads only wait for each other. Set before torch loads, this reaches child processes too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The code that tests name is remembered in a cache of their own. Downloaded models stay where they were."""
+    os.environ["HF_HOME"] = HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

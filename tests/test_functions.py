@@ -1,9 +1,11 @@
 """Reward functions written for TRL."""
 
+import threading
+
 import pytest
 from helpers import lines, write_rows
 
-from minigrpo import Config, UserError, train
+from minigrpo import Config, Example, Task, UserError, train
 from minigrpo.task.data import Row
 from minigrpo.task.functions import RewardFunctions
 from minigrpo.task.scoring import checked_scores
@@ -78,3 +80,37 @@ def test_a_function_gets_the_step_counts_and_logs_columns_of_its_own(config):
     assert all(
         line["wanted"] == line["prompt"] and line["logged/step"] == "{1}" for line in lines(run / "samples.jsonl")
     )
+
+
+def test_a_function_that_edits_its_arguments_changes_no_row_and_no_other_completion(config):
+    seen = set()
+
+    def editing(prompts, completions, tags):
+        for chat, reply, own in zip(prompts, completions, tags, strict=True):
+            seen.add((len(chat), chat[0]["content"], len(reply), len(own)))
+            chat += reply
+            chat[0]["content"] += "!"
+            own.append(reply.pop())
+        return [0] * len(prompts)
+
+    settings = config(task=None, data=[{"prompt": CHAT, "tags": []}], steps=3)
+    run = train(settings, RewardFunctions(settings, editing, editing))
+    assert seen == {(1, "hi", 1, 0)} and {line["prompt"] for line in lines(run / "samples.jsonl")} == {"hi"}
+
+
+def test_a_task_that_edits_its_examples_changes_no_row(config):
+    lock, seen = threading.Lock(), set()
+
+    class Editing(Task):
+        def splits(self):
+            return {"train": [Example([{"role": "user", "content": "hi"}], {"tries": [], "lock": lock})]}
+
+        def score(self, examples, completions):
+            first = examples[0]
+            seen.add((first.text, len(first.row["tries"]), first.row["lock"] is lock, first is examples[1]))
+            first.messages[0]["content"] += "!"
+            first.row["tries"] += completions
+            return [0] * len(examples)
+
+    train(config(task=None, steps=2), Editing())
+    assert seen == {("hi", 0, True, True)}

@@ -22,8 +22,8 @@ from sql_helpers import COUNT, database
 from minigrpo import cli, train
 from minigrpo.backend import fast_sampler, memory
 from minigrpo.backend.device import choose_device
-from minigrpo.rewards.sql.schemas import uri
 from minigrpo.run.stopping import command_line
+from rewards.sql.schemas import uri
 
 
 @pytest.fixture

@@ -237,7 +237,9 @@ def test_a_copy_uses_its_own_files_and_an_input_may_be_given_by_a_new_path(comma
     copy = shutil.copytree(project, tmp_path / "copy")
     (project / "my.py").write_text("raise SystemExit")
     data, base = (copy / "rows.jsonl").rename(tmp_path / "renamed.jsonl"), (copy / "base").rename(tmp_path / "b")
-    assert commands.train("--resume", copy / "runs/a", "--steps", 2, "--data", data, "--model", base).status == 0
+    named = ["--data", data, "--model", base, "--reward", f"{copy}/my.py:length"]
+    assert f"{copy}/my.py:length, which you have not named" in commands.eval(copy / "runs/a").err
+    assert commands.train("--resume", copy / "runs/a", "--steps", 2, *named).status == 0
     assert commands.eval(copy / "runs/a").status == 0
 
 

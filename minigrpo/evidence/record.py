@@ -63,6 +63,12 @@ def is_stored(settings: Settings) -> bool:
     return len(settings) >= 35
 
 
+def is_in_a_run(file: Path) -> bool:
+    return file.name == "config.yaml" and any(
+        file.with_name(name).exists() for name in ("metrics.jsonl", "source.json")
+    )
+
+
 def read_record(run: Path, strict: bool = True) -> Record:
     """Unless `strict`, a setting or a value that this code does not know is kept as it was written."""
     if not (run / "config.yaml").is_file():

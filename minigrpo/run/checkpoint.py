@@ -4,9 +4,11 @@ Random draws and the order of the data follow from (seed, step), so a run needs 
 A script may have some: its optimiser's, and a `state`. That is pickled in own-STEP.pt, which is in place first.
 """
 
+import pickle
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from ..backend.huggingface import save_file
 from ..backend.setup import Setup
 from ..errors import UserError
 from ..evidence.record import FORMAT
+from . import trust
 
 STATE = Path("checkpoint", "state.safetensors")
 
@@ -90,6 +93,7 @@ def save(folder: Path, state: dict[str, Tensor], step: int, own: dict[str, Any])
                 with (path := draft / own_file(folder, step).name).open("wb") as file:
                     torch.save(own, file)
                 header["own"] = digest(path)
+                trust.remember(header["own"])
             save_file(state, draft / STATE.name, metadata=header)
     except UserError as error:
         raise UserError(f"cannot save step {step} in {folder}, whose last checkpoint is unharmed: {error}") from error
@@ -98,7 +102,16 @@ def save(folder: Path, state: dict[str, Tensor], step: int, own: dict[str, Any])
 
 
 def read_own(folder: Path, step: int) -> dict[str, Any]:
-    return torch.load(own_file(folder, step), map_location="cpu", weights_only=False)
+    """Unpickling can run code. So it needs a file that this user saved or confirmed, unless that holds plain data."""
+    path = own_file(folder, step)
+    with suppress(pickle.UnpicklingError):  # an optimiser may keep other objects than tensors and numbers
+        own = torch.load(path, map_location="cpu", weights_only=True)
+        if "states" not in own:
+            return own
+    if not trust.is_remembered(digest(path)):
+        problem = f"resuming would unpickle {path}, which can run any code, and you did not save that file here."
+        raise trust.Untrusted(problem, ["--trust-state"], "trust_state=True")
+    return torch.load(path, map_location="cpu", weights_only=False)
 
 
 def restore(folder: Path, state: dict[str, Tensor], stand_ins: dict[str, str]) -> None:

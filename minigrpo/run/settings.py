@@ -13,10 +13,11 @@ from typing import Any
 
 from ..config import MAPPINGS, Config, Settings, checked_settings, every_setting, option_defaults
 from ..errors import UserError
-from ..evidence.record import Record, is_stored, read_file, stored_options
+from ..evidence.record import Record, is_in_a_run, is_stored, read_file, stored_options
 from ..task import Task
 from ..task.loader import task_class, task_file
 from .paths import absolute, relocated, with_paths
+from .trust import allow_code, require_allowed
 
 Machine = Callable[[Settings], Settings]  # the later layers -> the machine's and the algorithm's
 
@@ -52,9 +53,18 @@ class Choices:
     record: Record | None = None  # of the run that is resumed, evaluated or asked
 
     def layers(self) -> list[Settings]:
-        layers = [relocated(self.record)] if self.record else []
-        layers += [read_file(self.file).settings] if self.file else []
-        return [*layers, vars(replace(self.config))]  # `replace` checks a value that was assigned later
+        """The layers in order. Code that the user has named in one of them is allowed to run from now on."""
+        stored = [relocated(self.record)] if self.record else []
+        typed = [vars(replace(self.config))]  # `replace` checks a value that was assigned later
+        if self.file:
+            settings = read_file(self.file).settings
+            if is_stored(settings) or is_in_a_run(self.file):
+                stored.append(settings)
+            else:
+                typed.insert(0, settings)
+        for layer in typed:
+            allow_code(layer, is_own=not stored)
+        return stored + typed
 
 
 def load_task(config: Config) -> Task:
@@ -67,7 +77,7 @@ def configured(
 ) -> Task:
     """The task that the layers name, or the given one, with the resolved settings as its `config`."""
     layers = [carried_over(layer, merged(layers[n + 1 :]), machine) for n, layer in enumerate(layers)]
-    kind = type(task) if task is not None else task_class(Config(**merged(layers)))
+    kind = type(task) if task is not None else allowed_task_class(merged(layers))
     layers = [with_options(layer, kind) for layer in layers]
     if task is None:
         task = kind(resolve(layers, kind, machine))
@@ -82,6 +92,12 @@ def configured(
         )
     task.config = resolve(layers, task, machine)  # the same, unless it set defaults of its own while it was built
     return task
+
+
+def allowed_task_class(settings: Settings) -> type[Task]:
+    settings = with_paths(settings, absolute)  # as `resolve` will, so that the files checked are the files imported
+    require_allowed(settings)
+    return task_class(Config(**settings))
 
 
 def resolve(layers: list[Settings], task: Task | type[Task], machine: Machine) -> Config:
@@ -129,8 +145,8 @@ def carried_over(layer: Settings, later: Settings, machine: Machine) -> Settings
     dropped = dependants(layer, later, DEPENDANTS) if is_stored(layer) else set()
     if "learning_rate" in dropped:  # so the task or the way of training has changed
         try:
-            kind = task_class(Config(**layer))
-        except UserError:  # its file is gone, or it was built in Python
+            kind = allowed_task_class(layer)
+        except UserError:  # its file is gone or may not run, or it was built in Python
             kind = Task
         way = {"lora_rank": layer.get("lora_rank", 0), "device": (layer | later).get("device", "cpu")}
         usual = every_setting(resolve([way], kind, machine)) | {"lora_rank": kind.recipe.get("lora_rank", 0)}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..backend import processes
-from ..backend.files import read_lines
+from ..backend.files import digest, read_lines
 from ..backend.optimizer import Rule
 from ..backend.setup import Setup
 from ..config import Config
@@ -23,7 +23,7 @@ from ..grpo import Advantages, PolicyLoss
 from ..task import Task
 from .alerts import NOT_GENERALISING, briefing, reward_rose
 from .card import update_figures
-from .checkpoint import check_space, check_whole, last_step
+from .checkpoint import check_space, check_whole, last_step, own_file, read_own
 from .collecting import Collect
 from .folder import claim, locked, refuse_used
 from .grpo_stage import build_trainer, grpo_stage, usual_rule, warm_reference
@@ -33,6 +33,7 @@ from .resuming import check_resume, write_record
 from .script import Script
 from .settings import Choices
 from .stepping import Loop
+from .trust import remember
 from .warm import answered, warm_stage
 
 
@@ -47,13 +48,14 @@ def train(
     state: dict[Any, Any] | None = None,
     options: dict[str, Any] | None = None,
     resume: bool = False,
+    trust_state: bool = False,
     file: Path | None = None,
     command: Sequence[str] = (),
 ) -> Path:
     """Train, evaluate, and return the run's folder.
 
     `task` stands in for `config.task`. The next six are the fields of `Script`, which says what each replaces.
-    With `resume`, continue the run in `config.out`.
+    With `resume`, continue the run in `config.out`; `trust_state` lets it unpickle a `state` that someone else saved.
     `file` is a YAML file of settings, which `config` beats. `command` is what the user is told to resume with.
     """
     if resume and not config.out:
@@ -68,7 +70,7 @@ def train(
         setup = prepare(Choices(config, file, earlier), "train", task, script.defaults())
         config = setup.config
         script.take_options(config)
-        check_start(setup, earlier, script)
+        check_start(setup, earlier, script, trust_state)
         evaluation = Evaluation(setup, config.eval_examples) if config.eval_examples else None
         warm_examples = answered(setup) if config.warm_start else []
 
@@ -95,7 +97,7 @@ def train(
     return record.run
 
 
-def check_start(setup: Setup, earlier: Record | None, script: Script) -> None:
+def check_start(setup: Setup, earlier: Record | None, script: Script, trust_state: bool) -> None:
     """All that can be refused before the model loads."""
     config = setup.config
     if not config.steps and not config.warm_start:
@@ -112,6 +114,10 @@ def check_start(setup: Setup, earlier: Record | None, script: Script) -> None:
             check_whole(folder)
         if (step := last_step(earlier.run)) > config.steps:
             raise UserError(f"--steps {config.steps} is fewer than the {step} that {earlier.run} has taken")
+        if step and (script.optimizer or script.state is not None):
+            if trust_state:
+                remember(digest(own_file(earlier.run, step)))
+            read_own(earlier.run, step)  # refuses a pickle that is not trusted
     elif config.out:
         refuse_used(Path(config.out))
     if processes.leads():

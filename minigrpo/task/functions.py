@@ -15,7 +15,7 @@ from ..config import Config, read_options, setting
 from ..errors import UserError, unknown
 from .contract import Example, Score, Task
 from .data import Row
-from .scoring import finite
+from .scoring import copied, finite
 from .user_code import import_source
 
 ALWAYS = ("prompts", "completions", "completion_ids", "log_metric", "log_extra", "trainer_state")
@@ -109,8 +109,11 @@ def by_completion(extra: dict[str, list[Any]], count: int) -> list[dict[str, Any
 def call(name: str, function: Callable[..., Any], arguments: dict[str, Any]) -> list[float | None]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    given = {key: value for key, value in arguments.items() if takes_all or key in parameters}
+    # Each completion has its own copy of its row, so that an edit reaches no other completion and no other function.
+    given |= {key: [copied(item, {}) for item in value] for key, value in given.items() if isinstance(value, list)}
     try:
-        values = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
+        values = function(**given)
         if inspect.iscoroutine(values):
             values = asyncio.run_coroutine_threadsafe(values, event_loop()).result()
         values = list(values)

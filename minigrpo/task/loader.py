@@ -6,16 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config import Config
-from ..errors import UserError, unknown
+from ..errors import UserError, say, unknown
 from .contract import Example, Task
 from .functions import RewardFunctions
 from .user_code import import_file
 
 
+def built_in_tasks() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(importlib.import_module("minigrpo.rewards").__path__)]
+
+
 def task_file(name: str) -> Path | None:
-    """The user's file that `--task name` means: a path, or rewards/NAME.py in the current folder."""
+    """The user's file that `--task name` means: a path, or rewards/NAME.py in the current folder.
+
+    A built-in task's name always means that task, whatever files lie in the current folder.
+    """
+    if name.endswith(".py"):
+        return Path(name)
     dropped_in = Path("rewards", f"{name}.py")
-    return Path(name) if name.endswith(".py") else dropped_in if dropped_in.is_file() else None
+    return dropped_in if dropped_in.is_file() and name not in built_in_tasks() else None
 
 
 def with_system(examples: list[Example], config: Config) -> list[Example]:
@@ -30,9 +39,7 @@ def with_system(examples: list[Example], config: Config) -> list[Example]:
 
 def task_class(config: Config) -> type[Task]:
     """The one `Task` subclass in the module that `task` (or `reward.parser`) names; or the user's reward functions."""
-    name = config.task or config.reward.get("parser")
-    rewards = importlib.import_module("minigrpo.rewards")
-    names = [module.name for module in pkgutil.iter_modules(rewards.__path__)]
+    name, names = config.task or config.reward.get("parser"), built_in_tasks()
     if "functions" in config.reward:
         if name:
             raise UserError(f"give either --task {name} or reward functions, not both")
@@ -42,7 +49,9 @@ def task_class(config: Config) -> type[Task]:
     if path := task_file(str(name)):
         module = import_file(path)
     elif name in names:
-        module = importlib.import_module(f"{rewards.__name__}.{name}")
+        module = importlib.import_module(f"minigrpo.rewards.{name}")
+        if (namesake := Path("rewards", f"{name}.py")).is_file():
+            say(f"warning: {name} is the built-in task. To use {namesake}, give --task {namesake}.")
     else:
         raise unknown("task", name, names)
     classes = [c for c in vars(module).values() if isinstance(c, type) and issubclass(c, Task)]

@@ -1,10 +1,12 @@
 """Calls a task's reward and checks what comes back, so that a fault is named and never trained on."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from ..config import option_defaults
 from ..errors import RewardError, UserError
@@ -14,7 +16,7 @@ from .contract import Example, Score, Task
 def checked_scores(task: Task, examples: list[Example], completions: list[str]) -> list[Score]:
     name = f"the reward {type(task).__name__}"
     try:
-        scores = list(task.score(examples, completions))
+        scores = list(task.score(copies(examples), list(completions)))
     except Exception as error:
         cause = str(error) if isinstance(error, UserError) else f"{name} raised {type(error).__name__}: {error}"
         raise RewardError(f"{cause} ({culprit(task, examples, completions)})") from error
@@ -22,6 +24,27 @@ def checked_scores(task: Task, examples: list[Example], completions: list[str]) 
         counts = f"{len(scores)} scores for {len(examples)} completions"
         raise RewardError(f"{name} returned {counts} (the batch begins with {examples[0].source})")
     return [checked(score, name, example) for example, score in zip(examples, scores, strict=True)]
+
+
+def copies(examples: list[Example]) -> list[Example]:
+    """A reward may edit these without changing the training rows. The completions of a group still share one."""
+    made: dict[int, Any] = {}
+    return [copied(example, made) for example in examples]
+
+
+def copied(value: Any, made: dict[int, Any]) -> Any:
+    """Like `copy.deepcopy` with the memo `made`, but only of examples, lists and dicts.
+
+    Any other object is shared, since a row may hold one that cannot be copied, such as a connection or a model.
+    """
+    if not isinstance(value, Example | list | dict):
+        return value
+    if id(value) not in made:
+        made[id(value)] = own = copy.copy(value)
+        parts = vars(own) if isinstance(own, Example) else own
+        for key in range(len(parts)) if isinstance(parts, list) else list(parts):
+            parts[key] = copied(parts[key], made)
+    return made[id(value)]
 
 
 def checked(score: Score | float | None, name: str, example: Example) -> Score:
@@ -43,7 +66,7 @@ def culprit(task: Task, examples: list[Example], completions: list[str]) -> str:
     """Find the row on which a batch failed, by scoring each alone."""
     for example, completion in zip(examples, completions, strict=True):
         try:
-            task.score([example], [completion])
+            task.score(copies([example]), [completion])
         except Exception:
             return f"at {example.source}"
     return f"the batch begins with {examples[0].source}"

@@ -6,7 +6,7 @@ installed package is hidden, and a process that the user's code spawns can impor
 
 import importlib.util
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -46,11 +46,16 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
+def is_in_current_folder(module: str) -> bool:
+    return PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd())]) is not None
+
+
 def import_source(source: str) -> ModuleType:
     """A file if the name ends in .py; else a module that is installed, or in the current folder."""
     if source.endswith(".py"):
         return import_file(Path(source))
-    sys.path.append(str(Path.cwd()))
+    if is_in_current_folder(source):  # or a library's optional imports would find files that nobody named
+        sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(source)
     except Exception as error:
