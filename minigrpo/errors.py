@@ -66,8 +66,20 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}") from error
 
 
+class StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(key.value)
+        return node
+
+
 def parse_yaml(text: str, source: object) -> Any:
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, StrictLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error

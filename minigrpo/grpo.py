@@ -38,7 +38,8 @@ def tail_advantages(rewards: Tensor) -> Tensor:
     """A = the sum, over the group's rises in reward, of (its share of the range) * (reached it / share that did - 1).
 
     That is the gradient of log P(reaching each level), where GRPO follows P itself. So a rare success counts in full,
-    and a rare slip hardly at all. With two levels it is MaxRL.
+    and a rare slip hardly at all. It is the advantage of TailRL (Ramasubramanian et al., 2026), divided by the group's
+    range of rewards. With two levels it is MaxRL.
     """
     known = ~rewards.isnan()
     levels = rewards.sort(-1).values  # NaN comes last

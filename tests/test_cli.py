@@ -52,6 +52,8 @@ def test_the_help_of_eval_leaves_out_what_only_training_uses(capsys):
         ("--task json --device tpu", "--device tpu is not available"),
         ("--task json --data missing.csv", "cannot read missing.csv"),
         ("--config typo.yaml", "typo.yaml: unknown setting 'learning_rat'; did you mean 'learning_rate'"),
+        ("--config twice.yaml", "twice.yaml is not valid YAML: line 4 repeats the key 'design'"),
+        ("--config respelt.yaml", "respelt.yaml sets lora_rank twice, the second time as 'lora-rank'"),
         ("--resume .", "not a run folder"),
     ],
 )
@@ -59,6 +61,8 @@ def test_a_mistake_ends_with_status_2_and_one_line(commands, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.yaml").write_text("task: sql\nlearning_rat: 1e-6\n")
     (tmp_path / "peer.yaml").write_text("task: sql\nmax_completion_length: 9\n")
+    (tmp_path / "twice.yaml").write_text("task: sql\nreward:\n  design: sparse\n  design: partial\nmodel: .\n")
+    (tmp_path / "respelt.yaml").write_text("task: sql\nlora_rank: 8\nlora-rank: 4\nmodel: .\n")
     result = commands.train(*arguments.split())
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and message in result.err
 

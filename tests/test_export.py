@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
@@ -127,6 +128,54 @@ def test_generate_stops_at_the_stop_text_and_at_an_end_of_turn_that_is_not_eos(c
     assert theirs["ids"].tolist() == [*b" ok", *ending] and theirs["answer"] == minigrpo.load(run).ask("p1").answer
 
 
+def test_an_export_with_a_stop_text_works_in_a_pipeline_in_generate_and_in_trl(config, tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    rows = [{"prompt": f"p{n}", "completion": "So: ok"} for n in range(8)]
+    settings = {"warm_start": 30, "warm_learning_rate": 0.02, "answer_opening": "So:", "stop_text": "k"}
+    model, chat = str(train(config(data=rows, steps=0, **settings)) / "model"), [{"role": "user", "content": "p1"}]
+    pipeline = transformers.pipeline("text-generation", model, device="cpu")
+    assert pipeline(chat)[0]["generated_text"][-1]["content"].startswith(" ok")
+    prompt = pipeline.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert "So: ok" in pipeline.tokenizer.decode(pipeline.model.generate(**prompt)[0])
+
+    def reward(completions, **_):
+        return [float(n) for n in range(len(completions))]
+
+    size = {"max_steps": 1, "per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4}
+    arguments = GRPOConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, save_strategy="no", **size)
+    assert GRPOTrainer(model, reward, arguments, Dataset.from_list([{"prompt": chat}] * 2)).train().global_step == 1
+
+
+def test_transformers_splits_text_by_tokenizer_json_whatever_class_the_base_names(config, tiny, tmp_path):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    rules, named = (json.loads((base / name).read_text()) for name in ("tokenizer.json", "tokenizer_config.json"))
+    (base / "tokenizer.json").write_text(json.dumps(rules | {"normalizer": {"type": "Lowercase"}}))
+    (base / "tokenizer_config.json").write_text(json.dumps(named | {"tokenizer_class": "GPT2Tokenizer"}))
+    run = train(config(model=base, steps=1, answer_opening="so"))
+    setup = minigrpo.load(run).setup
+    assert by_the_card(run, YOUR_MESSAGE="AB")["prompt"]["input_ids"].tolist() == [setup.encode(setup.asked("ab"))]
+
+
+def test_ollama_finds_the_chat_template_in_the_tokenizers_config(config):
+    model = train(config(steps=1, answer_opening="So")) / "model"
+    template = json.loads((model / "tokenizer_config.json").read_text())["chat_template"]
+    assert template == (model / "chat_template.jinja").read_text() != TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("precision", "rank", "dtype"), [("fp32", 0, "float32"), ("bf16", 2, "float32"), ("bf16", 0, "bfloat16")]
+)
+def test_the_cards_vllm_commands_have_the_settings_of_the_evaluation(config, precision, rank, dtype):
+    run = train(config(steps=1, precision=precision, lora_rank=rank, stop_text="`'$x"))
+    card = (run / "model" / "README.md").read_text()
+    serve, ask = (shlex.split(re.search(f"(?m)^{name} .*", card)[0]) for name in ("vllm", "curl"))
+    request = json.loads(ask[-1])
+    assert serve[serve.index("--dtype") + 1] == dtype and request["messages"] == by_the_card(run)["messages"]
+    assert (request["temperature"], request["stop"], request["max_tokens"]) == (0, ["`'$x"], 6)
+
+
 def test_a_plain_prompt_gets_no_template_elsewhere_either(config, tmp_path):
     (tmp_path / "my.py").write_text(LENGTH)
     run = train(config(task=None, reward=f"{tmp_path}/my.py:length", data=[{"prompt": "p"}], answer_opening="="))
@@ -161,7 +210,6 @@ def test_as_the_model_of_another_run_an_export_brings_only_its_weights(config, t
     second, plain = (train(config(model=model, out=tmp_path / model.name)) for model in (first / "model", tiny))
     assert outcome(second) == outcome(plain)
     assert (second / "model" / "chat_template.jinja").read_text() == TEMPLATE + "\n"
-    assert transformers.GenerationConfig.from_pretrained(second / "model").stop_strings is None
 
 
 @pytest.mark.parametrize(

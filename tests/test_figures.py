@@ -1,11 +1,13 @@
 """No false figure: what is held out, which weights a figure is for, intervals, and what a resume must refuse."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
 from datetime import date
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import lines, outcome, recorded, write_rows
@@ -35,6 +37,53 @@ def test_near_copies_and_rows_of_one_reference_stay_on_one_side(tmp_path, seed):
     splits = load_task(Config(task="sql", db=database(tmp_path / "a.db", TABLE), data=rows, seed=seed)).splits()
     trained, held = ({example.row["family"] for example in splits[name]} for name in ("train", "test"))
     assert len(held) == 2 and not trained & held
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "are_copies"),
+    [
+        ("12-3", "1*23", False),
+        ("1.5", "-15", False),
+        ("Square -15", "Square 15", False),
+        ("Halve .5", "Halve 5", False),
+        ("Sort 1 23", "Sort 12 3", False),
+        ("12 - 3", "12 / 3", False),
+        ("12 - 3", "12, 3", False),
+        ("x*y", "x/y", False),
+        ("(1+2)*3", "1+2*3", False),
+        ("9-(2+3)", "9-2+3", False),
+        ("a != 3", "a = 3", False),
+        ("What is 12-3?", "what is 12 - 3", True),
+        ("COUNT(*) IN (1,2);", "count( * ) in (1, 2)", True),
+        ("The top-5 (No.1)", "the top 5, no. 1.", True),
+    ],
+)
+def test_punctuation_tells_rows_apart_only_where_it_is_arithmetic(capsys, one, other, are_copies):
+    config = Config(data=[{"prompt": one}, {"prompt": "a third"}], eval_data=[{"prompt": other}])
+    RewardFunctions(config, lambda completions: [0]).splits()
+    assert ("have a training row's text" in capsys.readouterr().err) == are_copies
+
+
+@pytest.mark.parametrize("change", ["none", "prompts", "no checkpoint"])
+def test_a_run_whose_release_took_other_rows_for_copies_keeps_its_split(commands, config, tmp_path, change):
+    rows = [{"prompt": f"{n}{sign}7"} for n in range(8) for sign in "-*/"] + [{"prompt": "too long " * 9}]
+    settings = {"data": rows, "holdout": 0.4, "eval_examples": 99, "prompts_per_step": 8, "max_prompt_tokens": 50}
+    with mock.patch("minigrpo.task.holdout.ARITHMETIC", re.compile("(?!)")):
+        run, straight = train(config(**settings, steps=2)), train(config(**settings, steps=3, out=tmp_path / "three"))
+    new = train(config(**settings, steps=1, out=tmp_path / "new"))
+
+    def places(file):
+        return {line["source"].rpartition(", ")[2] for line in lines(file)}
+
+    trained, held = places(run / "samples.jsonl"), places(run / "answers.jsonl")
+    assert trained & places(new / "answers.jsonl")
+    if change == "no checkpoint":
+        shutil.rmtree(run / "checkpoint")
+    assert commands.eval(run, *["--system", "Hi."] * (change == "prompts")).status == 0
+    assert places(run / "answers.jsonl") <= held
+    if change == "none":
+        assert commands.train("--resume", run, "--steps", 3).status == 0
+        assert outcome(run)[::2] == outcome(straight)[::2] and places(run / "answers.jsonl") == held
 
 
 def test_near_copies_in_eval_data_are_counted(capsys):

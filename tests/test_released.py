@@ -14,6 +14,8 @@ import pytest
 import yaml
 from helpers import ROOT, lines, outcome, python
 
+from minigrpo import Config, load_task
+
 DOCUMENTED = """
 import sys, minigrpo
 from minigrpo import Answer, Config, Example, Probes, Score, Task, UserError, load_task
@@ -39,7 +41,14 @@ def stored(request, tmp_path):
     for path in (folder / "run").rglob("*"):
         if path.suffix in (".json", ".jsonl", ".yaml"):
             path.write_text(path.read_text().replace("$FOLDER", str(folder)))
+    name_its_reward(folder)
     return folder / "run"
+
+
+def name_its_reward(folder):
+    """The upgrade step for a stored run that has code of its own."""
+    if (folder / "letters.py").exists():
+        load_task(Config(reward=f"{folder}/letters.py:letters"))
 
 
 def assert_as_released(run):
@@ -89,6 +98,7 @@ def test_a_stored_run_keeps_its_split_and_its_prompts_where_a_new_one_differs(co
 
 def test_a_stored_run_that_was_killed_after_a_save_gets_the_figure_of_that_save(commands, stored):
     ahead = shutil.copytree(stored.parent, stored.parent.with_name("ahead")) / "run"
+    name_its_reward(ahead.parent)
     assert commands.train("--resume", ahead, "--steps", 4).status == 0
     shutil.copyfile(ahead / "checkpoint" / "state.safetensors", stored / "checkpoint" / "state.safetensors")
     card = stored / "model" / "README.md"

@@ -1,12 +1,14 @@
 """What a right query earns for being cheap, under the default options, and how its slowdown is reported."""
 
+import json
 import math
+import sqlite3
 
 import pytest
 from helpers import write_rows
 from sql_helpers import make_task, score
 
-from minigrpo import Config, Score, load_task
+from minigrpo import Config, Score, load_task, train
 from minigrpo.evidence.comparison import both_correct
 from minigrpo.evidence.report import changed_rows
 from minigrpo.evidence.tables import headline
@@ -94,3 +96,24 @@ def test_the_report_shows_the_queries_whose_cost_changed_most(tmp_path):
     write_rows(tmp_path / "answers.jsonl", rows)
     shown = {title: [row["prompt"] for row in rows] for title, rows in changed_rows(tmp_path).items() if rows}
     assert shown == {"Cheaper than before": ["best", "better"], "Dearer than before": ["worse"]}
+
+
+def test_rescoring_compares_the_completions_of_a_question_wherever_they_stand(commands, shop, tmp_path):
+    pair = [{"question": "?", "query": SLOW, "completion": query} for query in (SLOW, CHEAP)]
+    others = [{"question": "Another?", "query": CHEAP, "completion": ""}] * 300
+
+    def rescored(rows):
+        data = write_rows(tmp_path / "rows.jsonl", rows)
+        scores = commands.eval("--task", "sql", "--db", shop, "--data", data, "--rescore").rows
+        return scores[0]["reward"], scores[-1]["reward"]
+
+    assert rescored([pair[0], *others, pair[1]]) == rescored(pair) < (50, 100)
+
+
+def test_a_run_records_sqlites_version_and_says_when_it_has_changed(commands, config, shop):
+    rows = [{"question": "?", "query": CHEAP}]
+    run = train(config(task="sql", db=shop, data=rows, steps=1, max_new_tokens=1, prompts_per_step=1))
+    record = run / "source.json"
+    assert json.loads(record.read_text())[0]["libraries"] == {"SQLite": sqlite3.sqlite_version}
+    record.write_text(record.read_text().replace(sqlite3.sqlite_version, "3.0.0"))
+    assert "SQLite's version changed after step 1" in commands.train("--resume", run, "--steps", 2).err

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tiny import BOS, END, EOS, SCHEMA, TURN, VOCABULARY, write_tokenizer
+from tiny import BOS, END, EOS, SCHEMA, TEMPLATE, TURN, VOCABULARY, write_tokenizer
 
 from minigrpo import Config, UserError
 from minigrpo.backend.huggingface import locate
@@ -62,6 +62,12 @@ def test_a_completion_and_the_next_turn_make_the_longer_chat(tokenizer, ending):
     assert tokenizer.encode(chat[:1]) + completion + tokenizer.next_turn(completion, "no <|end|>") == tokenizer.encode(
         chat
     )
+
+
+def test_the_next_turn_closes_a_thought_that_the_template_opens(tmp_path):
+    template = TEMPLATE + "{{ '<think>' if add_generation_prompt }}"
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, template), Config(answer_opening="So"))
+    assert tokenizer.text(tokenizer.next_turn([END], "Again.")).endswith("assistant\n<think>\n</think>\n\n")
 
 
 def test_stops_are_the_generation_configs_the_tokenizers_and_the_templates(tmp_path):

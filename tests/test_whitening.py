@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from helpers import outcome
+from helpers import lines, outcome
 from safetensors.torch import load_file
 
 from minigrpo import UserError, train
 from minigrpo.backend.whitening import Whitened
+from minigrpo.task.functions import RewardFunctions
 
 WHITENED = {"lora_rank": 4, "update_rule": "whitened", "learning_rate": 0.02}
 
@@ -18,7 +19,7 @@ def step_for(gradient, rate=0.1, decay=0.0):
     return 1 - b
 
 
-@pytest.mark.parametrize("scale", [1e-9, 1.0, 1e3])
+@pytest.mark.parametrize("scale", [1e-7, 1.0, 1e3])
 def test_a_step_has_the_size_of_the_rate_and_goes_further_along_the_weak_direction(scale):
     step = step_for(scale * torch.tensor([[4.0, 0.0], [0.0, -1.0], [0.0, 0.0]]))
     damping = 0.01 * (16 + 1) / 2
@@ -34,6 +35,16 @@ def test_with_no_gradient_only_the_decay_acts_even_after_a_step():
     moved, b.grad = b.clone(), torch.zeros(3, 2)
     rule.step()
     assert moved.all() and torch.equal(b, moved)
+
+
+def test_a_gradient_of_rounding_error_takes_no_step():
+    assert not step_for(torch.full((3, 2), 2e-11)).any()
+
+
+def test_with_equal_rewards_the_kl_does_not_move_a_policy_that_equals_its_reference(config):
+    settings = config(**WHITENED, task=None, data=[{"prompt": "a"}], steps=2, kl="summed")
+    run = train(settings, RewardFunctions(settings, lambda completions: [1] * len(completions)))
+    assert [(line["grad_norm"], line["kl"]) for line in lines(run / "metrics.jsonl")] == [(0, 0)] * 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -197,6 +197,18 @@ def read_public(path: Path) -> dict[str, Any]:
     return {key: value for key, value in read_json(path).items() if not key.endswith(("name_or_path", "_file"))}
 
 
+def tokenizer_config(source: Path, chat_template: str | None) -> dict[str, Any]:
+    """`source`'s tokenizer settings, changed so that other programs tokenize as training did."""
+    path = source / "tokenizer_config.json"
+    settings = read_public(path) if path.exists() else {}
+    # This class takes tokenizer.json as it is. A model's own class may replace the rules that split the text.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings["model_input_names"] = ["input_ids", "attention_mask"]  # transformers 4 would add token types
+    if chat_template:  # Ollama reads it only here
+        settings["chat_template"] = chat_template
+    return settings
+
+
 def save_model(weights: dict[str, Tensor], source: Path, folder: Path, files: Mapping[str, str] = {}) -> None:
     """Write the weights with `source`'s config and tokenizer, as transformers loads them. `files` replace its own."""
     config = read_public(source / "config.json")
@@ -205,11 +217,7 @@ def save_model(weights: dict[str, Tensor], source: Path, folder: Path, files: Ma
     if "head.weight" in weights and config.get("tie_word_embeddings"):
         config["tie_word_embeddings"] = False  # other readers would drop the head
     texts = {"config.json": json.dumps(config, indent=2), **files}
-    if (path := source / "tokenizer_config.json").exists():
-        settings = read_public(path)
-        if "chat_template.jinja" in files:
-            settings.pop("chat_template", None)  # llama.cpp would prefer it to the file
-        texts[path.name] = json.dumps(settings, indent=2)
+    texts["tokenizer_config.json"] = json.dumps(tokenizer_config(source, files.get("chat_template.jinja")), indent=2)
     with drafted(folder) as draft:
         save_file(stored_weights(weights, source), draft / "model.safetensors", metadata={"format": "pt"})
         for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:

@@ -39,9 +39,11 @@ def chat_template(setup: Setup, prompt: Prompt) -> str:
 
 
 def generation_config(setup: Setup) -> dict[str, object]:
-    """Greedy, with none of the base model's sampling settings or penalties, and with all of our stops."""
+    """Greedy, with none of the base model's sampling settings or penalties, and with all of our stop tokens.
+
+    The stop text is left to the caller: with `stop_strings` here, `generate` raises unless it is given a tokenizer.
+    """
     c, base = setup.config, read_json(setup.base / "config.json")
     settings = {key: base[key] for key in ("bos_token_id", "pad_token_id") if base.get(key) is not None}
     settings |= {"do_sample": False, "max_new_tokens": c.max_new_tokens}
-    settings |= {"eos_token_id": list(dict.fromkeys(setup.tokenizer.stops))}
-    return settings | ({"stop_strings": [c.stop_text]} if c.stop_text else {})
+    return settings | {"eos_token_id": list(dict.fromkeys(setup.tokenizer.stops))}

@@ -97,7 +97,8 @@ class Tokenizer:
     def next_turn(self, completion: Sequence[int], message: str) -> list[int]:
         """The ids that follow a completion in a chat: its turn's end, a user's message, and the assistant's cue."""
         chat = [*MARKED_CHAT, {"role": "user", "content": self.disarm(message)}]
-        ids = self.encode_pieces(self.split(self.render(chat, True).partition(DISARM)[2]), opens=False)
+        after_completion = self.render(chat, True).partition(DISARM)[2] + self.thought_end
+        ids = self.encode_pieces(self.split(after_completion), opens=False)
         already_closed = ids[:1] == list(completion[-1:]) and ids[0] in self.stop_ids
         return ids[1:] if already_closed else ids
 

@@ -18,6 +18,7 @@ from torch import Tensor
 MOMENTUM = 0.8
 MEMORY = 0.95  # of G^T G, from one step to the next
 DAMPING = 0.01  # as a share of the mean strength, so that a direction with next to no gradient is not blown up
+NOISE = 1e-8  # a gradient with a smaller norm is rounding error, which must not be scaled up to a whole step
 TINY = 1e-30
 
 
@@ -36,5 +37,5 @@ class Whitened(torch.optim.Optimizer):
             strengths = gram / (gram.diagonal().mean() + TINY)
             strengths.diagonal().add_(DAMPING)
             direction = b.grad.lerp(momentum, MOMENTUM) @ torch.linalg.inv_ex(strengths).inverse  # Nesterov's
-            direction *= b.grad.any() / (direction.square().mean() + TINY).sqrt()  # no gradient, no step
+            direction *= (b.grad.norm() > NOISE) / (direction.square().mean() + TINY).sqrt()
             b.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])

@@ -97,7 +97,7 @@ def code_of(record: Record) -> dict[str, Any]:
     """The names of a script's functions, and a digest of each kind of source in each version that the run had."""
     functions = record.sources[-1].get("functions", {}) if record.sources else {}
     code: dict[str, Any] = {"own": [function["name"] for function in functions.values()] or record.functions}
-    for kind in ("core", "reward", "functions"):
+    for kind in ("core", "reward", "libraries", "functions"):
         versions = (json.dumps(version.get(kind)) for version in record.sources or [{}])
         digests = ["unknown" if text == "null" else short_digest(text)[:8] for text, _ in groupby(versions)]
         code[f"source.{kind}"] = digests

@@ -86,7 +86,11 @@ def read_file(path: Path, inputs: dict[str, Any] | None = None, strict: bool = T
     written = parse_yaml(read_text(path), path) or {}
     if not isinstance(written, dict):
         raise UserError(f"{path} must hold `key: value` lines")
-    settings = {str(key).lower().replace("-", "_"): value for key, value in written.items()}
+    settings: Settings = {}
+    for spelling, value in written.items():
+        if (key := str(spelling).lower().replace("-", "_")) in settings:
+            raise UserError(f"{path} sets {key} twice, the second time as {spelling!r}")
+        settings[key] = value
     record = migrated(Record(path.parent, settings, **inputs or {}), is_run=inputs is not None)
     # In a run's settings null says "unused", whatever its task's recipe says today.
     unused = {

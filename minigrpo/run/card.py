@@ -1,7 +1,9 @@
 """model/README.md: what whoever gets the model needs to know, and nothing of any row. card.md is its template."""
 
 import hashlib
+import json
 import re
+import shlex
 from pathlib import Path
 
 import jinja2
@@ -9,6 +11,7 @@ import jinja2
 from ..backend.files import write_atomically
 from ..backend.huggingface import REVISIONS, public_name
 from ..backend.setup import Setup
+from ..config import Config
 from ..errors import read_json, read_text
 from ..evidence.tables import headline, sections
 from ..task import Example
@@ -59,9 +62,21 @@ def write_card(setup: Setup, run: Path) -> None:
         ending="continue_final_message" if is_continued else "add_generation_prompt",
         messages=repr(messages),
         prompt=prompt,
+        # An evaluation in bf16 rounds all weights that were trained, but never adds adapters into rounded weights.
+        dtype="bfloat16" if c.precision == "bf16" and not c.lora_rank else "float32",
+        request=shlex.quote(json.dumps(vllm_request(c, messages, is_continued))),
     )
     write_atomically(run / "model" / "README.md", signed(text + "\n"))
     update_figures(run)
+
+
+def vllm_request(config: Config, messages: list[dict[str, str]], is_continued: bool) -> dict[str, object]:
+    request = {"model": "MODEL_DIR", "messages": messages, "temperature": 0, "max_tokens": config.max_new_tokens}
+    if config.stop_text:
+        request |= {"stop": [config.stop_text], "include_stop_str_in_output": True}
+    if is_continued:
+        request |= {"continue_final_message": True, "add_generation_prompt": False}
+    return request
 
 
 def licence(setup: Setup) -> str:

@@ -34,14 +34,13 @@ def rescore(choices: Choices) -> int:
     examples = with_system(task.examples(rows), config)
     for message in idle_options(task, examples):
         say(f"warning: {message}.")
-    for start in range(0, len(examples), 256):
-        part = examples[start : start + 256]
-        usable = [example for example in part if not example.left_out]
-        texts = ["" if e.row["completion"] is None else str(e.row["completion"]) for e in usable]
-        scores = iter(checked_scores(task, usable, texts) if usable else [])
-        for example in part:
-            score = Score(None, "skipped", example.left_out) if example.left_out else next(scores)
-            print(json.dumps({"reward": score.reward, "verdict": score.verdict, "reason": score.reason}))
+    usable = [example for example in examples if not example.left_out]
+    texts = ["" if e.row["completion"] is None else str(e.row["completion"]) for e in usable]
+    # They are scored in one call, since a reward may compare the completions of one prompt, wherever those stand.
+    scores = iter(checked_scores(task, usable, texts) if usable else [])
+    for example in examples:
+        score = Score(None, "skipped", example.left_out) if example.left_out else next(scores)
+        print(json.dumps({"reward": score.reward, "verdict": score.verdict, "reason": score.reason}))
     return 0
 
 

@@ -18,8 +18,8 @@ from ..errors import UserError, say, unknown
 from ..grpo import ALGORITHMS
 from ..task import Task
 from ..task.loader import with_system
-from .resuming import as_begun
 from .settings import Choices, configured, merged
+from .stored_rows import as_left_out, as_split
 
 
 def prepare(
@@ -45,9 +45,13 @@ def prepare(
         )
 
     splits = {} if use == "ask" else task.splits()
-    splits = {name: with_system(rows, config) for name, rows in splits.items() if use == "train" or name != "train"}
-    if record and use == "train":
-        splits["train"] = as_begun(record, splits.get("train", []))
+    splits = {name: with_system(rows, config) for name, rows in splits.items()}
+    if record:
+        splits = as_split(record, task, splits)
+    if use != "train":
+        splits.pop("train", None)
+    elif record:
+        splits["train"] = as_left_out(record, splits.get("train", []))
 
     base = locate(config.model, config.revision)
     if not record or "model" in given:  # a stored run goes on from the weights that it began with

@@ -11,14 +11,13 @@ from typing import Any
 import yaml
 
 from ..backend import processes
-from ..backend.files import digest, read_lines, write_atomically, write_lines
+from ..backend.files import digest, write_atomically, write_lines
 from ..backend.setup import Setup
 from ..config import Config, Settings, every_setting, flag, option_defaults, rows_folder
 from ..errors import UserError, say
 from ..evidence.record import FORMAT, WATCHING, Record, fingerprint, stored_options
 from ..evidence.source import CORE, reward_source
 from ..grpo import ALGORITHMS
-from ..task import Example
 from .checkpoint import last_step
 from .paths import with_paths
 from .script import Script
@@ -58,7 +57,8 @@ def recorded(setup: Setup) -> Settings:
 
 
 def code(setup: Setup, script: Script) -> dict[str, Any]:
-    return {"functions": script.sources, "reward": reward_source(setup.task), "core": CORE}
+    task = setup.task
+    return {"functions": script.sources, "reward": reward_source(task), "libraries": dict(task.libraries), "core": CORE}
 
 
 def write_sources(run: Path, now: dict[str, Any], earlier: list[dict[str, Any]], saved: int) -> None:
@@ -89,6 +89,7 @@ def check_code(record: Record, setup: Setup, script: Script) -> None:
             f"`{name}=` has changed since {run} began; restore it from {run / 'source.json'}, or start a new run"
         )
     changed = [name for name, text in now["core"].items() if text != then["core"].get(name)]
+    changed += [f"{name}'s version" for name, v in then.get("libraries", {}).items() if v != now["libraries"].get(name)]
     if changed := ["the reward"] * (now["reward"] != then["reward"]) + changed:
         say(f"warning: {', '.join(changed)} changed after step {saved}. The run goes on, and source.json records both.")
 
@@ -120,16 +121,6 @@ def unseen(setup: Setup) -> dict[str, str]:
         for log in (log for log in logs if log.exists() and log.stat().st_size):
             result[f"the WAL file {log.relative_to(db) if Path(db).is_dir() else 'of --db'}"] = digest(log)
     return result
-
-
-def as_begun(record: Record, examples: list[Example]) -> list[Example]:
-    """The training rows that the run began with, whichever the task would leave out today."""
-    path = record.run / "left_out.jsonl"
-    places = [example.source.rpartition(", ")[2] for example in examples]  # such as "line 7", wherever the file is
-    if not path.exists() or len(set(places)) < len(places):
-        return examples
-    why = {line["source"].rpartition(", ")[2]: line["why"] for line in read_lines(path) if line["split"] == "train"}
-    return [replace(example, left_out=why.get(place, "")) for example, place in zip(examples, places, strict=True)]
 
 
 def check_resume(record: Record, setup: Setup, script: Script) -> None:

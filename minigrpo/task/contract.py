@@ -109,6 +109,7 @@ class Task:
     answer_columns: Sequence[str] = ()  # rows that share one of these, such as a reference query, are held out together
     holdout_column = ""  # rows that share this column's value are held out together
     batch_metrics: frozenset[str] = frozenset()  # those whose value is the whole batch's, and no single row's
+    libraries: Mapping[str, str] = {}  # the version of each library that its rewards depend on, for the run's record
     shorter_prompts = ""  # advice for a user whose prompts are too long
     steps_taken: int | None = None  # while a step is scored, how many came before it
 

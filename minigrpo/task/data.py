@@ -175,16 +175,6 @@ def object_rows(items: list[tuple[str, Any]], path: object, columns: dict[str, s
 
 def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]) -> Iterator[Row]:
     """The rows under the header, which is the early row that names the most known columns."""
-
-    def records(separator: str) -> Iterator[tuple[int, list[str]]]:
-        reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
-        try:
-            for cells in reader:
-                yield line, [cell.strip() for cell in cells]
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise UserError(f"{path}, line {line}: not valid CSV ({error}); check its quotation marks") from error
-
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     candidates = [
         (len(columns.keys() & map(fold, cells)), sum(map(bool, cells)), len(cells), separator, number)
@@ -198,8 +188,9 @@ def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]
         raise UserError(f"{path} has no column named {' or '.join(main)}; it begins {first!r}")
     *_, width, separator, title_lines = max(candidates, key=lambda candidate: candidate[:3])
     text = "\n" * title_lines + text.split("\n", title_lines)[-1]  # a title need not be valid CSV
-    # With one column nothing separates, and a comma is part of the text.
-    (line, header), *body = (record for record in records(separator if width > 1 else "\x1f") if any(record[1]))
+    delimiter = separator if width > 1 else "\x1f"  # with one column nothing separates, and a comma is part of the text
+    is_tsv = delimiter == "\t" or (width == 1 and path.suffix.lower() == ".tsv")
+    (line, header), *body = tsv_records(text, path, delimiter) if is_tsv else records(text, path, delimiter)
     names = rename(header, columns, f"{path}, line {line}")
     for line, cells in body:
         if any(cells[len(names) :]):
@@ -209,3 +200,35 @@ def csv_rows(text: str, path: Path, columns: dict[str, str], main: Sequence[str]
         if cells != header:
             values = zip(names, cells + [""] * len(names), strict=False)
             yield CsvRow({name: cell or None for name, cell in values if name}, f"{path}, line {line}", separator)
+
+
+def records(text: str, path: Path, delimiter: str, quote: str | None = '"') -> list[tuple[int, list[str]]]:
+    """The cells of each row that is not empty, with the line on which it begins."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    found, line = [], 1
+    try:
+        for cells in reader:
+            found.append((line, [cell.strip() for cell in cells]))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: not valid CSV ({error}); check its quotation marks") from error
+    return [(line, cells) for line, cells in found if any(cells)]
+
+
+def tsv_records(text: str, path: Path, delimiter: str) -> list[tuple[int, list[str]]]:
+    """A spreadsheet quotes the cells of a TSV file as in CSV, but most programs write each cell as it is."""
+    plain = records(text, path, delimiter, quote=None)
+    width = len(plain[0][1])
+    whole_lines = {line for line, cells in plain if len(cells) == width}
+    if len(whole_lines) < len(plain):  # only quoting can explain a line that is not one whole row
+        return records(text, path, delimiter)
+    try:
+        quoted = records(text, path, delimiter)
+    except UserError:
+        return plain
+    if width > 1 and (swallowed := whole_lines - {line for line, cells in quoted}):
+        raise UserError(
+            f"{path}, line {min(swallowed)}: this could be a row, or part of a quoted cell that begins above"
+            " it; save the file as CSV or JSONL"
+        )
+    return quoted

@@ -1,6 +1,7 @@
 """Splits rows so that a held-out one is no training row in disguise."""
 
 import random
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -17,14 +18,26 @@ class Kept(dict[int, int | None]):
 
 
 KEPT = Kept()
+# The digits and punctuation that say which calculation a text means. Symbols such as + and ^ are never dropped.
+ARITHMETIC = re.compile(
+    r"""
+      \d+ | [*/%] | !=                      # a run of digits, or an operator
+    | (?<![^\W\d]) \. (?=\d)                # a decimal point, but not the point of "No.5"
+    | (?<!\w) - (?=\.?\d)                   # a minus sign, but not the hyphen of "top-5"
+    | (?<=[\d)]) \s* - (?=\s*[\d(])         # a subtraction
+    | \) (?=\s*[*/^]) | (?<=[-*/^]) \s* \(  # a bracket that may change the order of operations
+    """,
+    re.VERBOSE,
+)
 
 
 def bare(value: object) -> str:
-    """The same whatever the letter case, the spacing and the punctuation, unless those are all that it has."""
+    """The same whatever the letter case, the spacing and the punctuation, except where those are arithmetic."""
     if isinstance(value, list | dict):  # a chat, whose line breaks `str` would spell out
         return "|".join(map(bare, value.values() if isinstance(value, dict) else value))
     text = unicodedata.normalize("NFKC", str(value)).casefold()
-    return text.translate(KEPT) or text
+    arithmetic = [part.strip() for part in ARITHMETIC.findall(text)]
+    return " ".join([text.translate(KEPT) or text, *arithmetic])
 
 
 def marks(rows: list[Row], texts: Sequence[str], answers: Sequence[str], within: str) -> list[list[object]]:

@@ -41,7 +41,7 @@ def copied(value: Any, made: dict[int, Any]) -> Any:
         return value
     if id(value) not in made:
         made[id(value)] = own = copy.copy(value)
-        parts = vars(own) if isinstance(own, Example) else own
+        parts: Any = vars(own) if isinstance(own, Example) else own
         for key in range(len(parts)) if isinstance(parts, list) else list(parts):
             parts[key] = copied(parts[key], made)
     return made[id(value)]

@@ -1,6 +1,7 @@
 """Text-to-SQL. A query earns nothing until it is right, and then more for being cheap."""
 
 import shutil
+import sqlite3
 import tempfile
 import weakref
 from collections import defaultdict
@@ -32,6 +33,7 @@ class SqlTask(Task):
     other_columns = (*COLUMNS, *SCRIPT_COLUMNS)
     answer_columns = ("query", "SQL")
     holdout_column = "db_id"
+    libraries = {"SQLite": sqlite3.sqlite_version}  # a query's count of VM instructions differs between versions
     shorter_prompts = "To show fewer tables, name those that matter: --reward tables=a,b,c"
     fp32_learning_rate = 6e-7
     recipe = {  # benchmarks/search.yaml has its trials
