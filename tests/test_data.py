@@ -48,9 +48,14 @@ def test_in_a_file_of_one_column_a_comma_is_text(tmp_path):
 
 @pytest.mark.parametrize("text", ['"Jaws" was made when?', '"An open quotation', '"a" or "b"'])
 def test_in_a_tsv_file_that_quotes_no_cell_a_quotation_mark_is_text(tmp_path, text):
-    rows = read(tmp_path, "a.txt", f"question\tdb_id\n{text}\ta\n\nWho?\t\n")
+    rows = read(tmp_path, "a.txt", f"question\tdb_id\n{text}\ta\t\n\nWho?\n")
     assert rows == [{"question": text, "db_id": "a"}, {"question": "Who?", "db_id": None}]
     assert read(tmp_path, "one.tsv", f"question\n{text}\n") == [{"question": text}]
+
+
+def test_a_quoted_cell_of_a_tsv_file_may_hold_indented_lines(tmp_path):
+    rows = read(tmp_path, "a.tsv", 'db_id\tquestion\na\t"def f():\n\treturn 1"\n')
+    assert rows == [{"db_id": "a", "question": "def f():\n\treturn 1"}]
 
 
 def test_a_cell_spells_lists_and_numbers_as_json(tmp_path):
@@ -66,7 +71,9 @@ def test_a_cell_spells_lists_and_numbers_as_json(tmp_path):
         ("a.csv", "question,db_id\nWho, and why?,a\n", "line 2: more cells than columns"),
         ("a.csv", 'question,db_id\nfine,a\n"open,a\nlost,b\n', "line 3: not valid CSV"),
         ("a.tsv", 'question\tdb_id\n"open\ta\nIs it 5"\tb\n', "line 3: this could be a row"),
-        ("a.tsv", 'question\tdb_id\n"two\nlines\ta\n', "line 2: not valid CSV"),
+        ("a.tsv", 'question\tdb_id\n"say ""hi"""\ta\n"Jaws" when?\tb\n', "line 3: not valid CSV"),
+        ("a.tsv", 'question\n"two\nlines"\n"Jaws" when?\n', "line 4: not valid CSV"),
+        ("a.tsv", '"question"\t"db_id"\n"Jaws" when?\tb\n', "line 2: not valid CSV"),
         ("a.csv", "question,Question\na,b\n", "two columns are named question"),
         ("a.csv", "frage,db_id\na,b\n", "no column named question"),
         ("a.csv", "question\n", "has no rows"),

@@ -52,6 +52,9 @@ def test_near_copies_and_rows_of_one_reference_stay_on_one_side(tmp_path, seed):
         ("x*y", "x/y", False),
         ("(1+2)*3", "1+2*3", False),
         ("9-(2+3)", "9-2+3", False),
+        ("5 - -3", "5 - 3", False),
+        ("Square -x", "Square x", False),
+        ("**Who** and/or what?", "Who and or what", True),
         ("a != 3", "a = 3", False),
         ("What is 12-3?", "what is 12 - 3", True),
         ("COUNT(*) IN (1,2);", "count( * ) in (1, 2)", True),
@@ -66,7 +69,9 @@ def test_punctuation_tells_rows_apart_only_where_it_is_arithmetic(capsys, one, o
 
 @pytest.mark.parametrize("change", ["none", "prompts", "no checkpoint"])
 def test_a_run_whose_release_took_other_rows_for_copies_keeps_its_split(commands, config, tmp_path, change):
-    rows = [{"prompt": f"{n}{sign}7"} for n in range(8) for sign in "-*/"] + [{"prompt": "too long " * 9}]
+    rows = [{"prompt": f"{n}{sign}7"} for n in range(8) for sign in "-*/"] + [
+        {"prompt": f"{n} long " * 9} for n in range(5)
+    ]
     settings = {"data": rows, "holdout": 0.4, "eval_examples": 99, "prompts_per_step": 8, "max_prompt_tokens": 50}
     with mock.patch("minigrpo.task.holdout.ARITHMETIC", re.compile("(?!)")):
         run, straight = train(config(**settings, steps=2)), train(config(**settings, steps=3, out=tmp_path / "three"))
@@ -79,11 +84,14 @@ def test_a_run_whose_release_took_other_rows_for_copies_keeps_its_split(commands
     assert trained & places(new / "answers.jsonl")
     if change == "no checkpoint":
         shutil.rmtree(run / "checkpoint")
-    assert commands.eval(run, *["--system", "Hi."] * (change == "prompts")).status == 0
+    result = commands.eval(run, *["--system", "Hi."] * (change == "prompts"))
+    assert result.status == 0 and ("cannot be recovered" in result.err) == (change != "none")
     assert places(run / "answers.jsonl") <= held
     if change == "none":
         assert commands.train("--resume", run, "--steps", 3).status == 0
         assert outcome(run)[::2] == outcome(straight)[::2] and places(run / "answers.jsonl") == held
+        left_out = [[line["split"] for line in lines(folder / "left_out.jsonl")] for folder in (run, straight)]
+        assert left_out[0] == left_out[1] and "train" in left_out[0]
 
 
 def test_near_copies_in_eval_data_are_counted(capsys):

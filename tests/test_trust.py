@@ -116,12 +116,16 @@ def test_naming_one_function_allows_no_other_and_a_module_only_in_its_own_folder
     edit_config(run, reward={"functions": ["their_reward:length"]})
     shutil.copy("their_reward.py", run)
     monkeypatch.chdir(run)
+    sys.path[:] = [folder for folder in sys.path if folder != str(run.parent)]  # as in a new process
     assert "you have not named" in commands.eval(run).err
 
 
-def test_a_confirmed_file_must_be_named_again_once_another_replaces_it(commands, sent):
-    assert commands.eval(run := sent(), "--task", "theirs.py", "--audit").status == 0
-    Path("theirs.py").write_text("open('replaced', 'w').close()")
+@pytest.mark.parametrize("kind", NAMED)
+def test_a_confirmed_file_must_be_named_again_once_another_replaces_it(commands, sent, kind):
+    settings, flag = NAMED[kind]
+    assert commands.eval(run := sent(**settings), flag, settings[flag[2:]], "--audit").status == 0
+    for file in ("theirs.py", "their_reward.py"):
+        Path(file).write_text("open('replaced', 'w').close()")
     assert "you have not named" in commands.eval(run).err and not Path("replaced").exists()
 
 
@@ -140,6 +144,16 @@ def test_a_file_in_the_current_folder_never_replaces_a_built_in_task(commands, s
     for result in (commands.eval(run, "--audit"), commands.eval("--task", "json", "--audit")):
         assert "best constant" in result.out and "give --task rewards/json.py" in result.err
     assert not Path("ran").exists()
+
+
+def test_a_task_dropped_beside_the_built_in_ones_is_no_built_in_one(commands, sent, monkeypatch, tmp_path):
+    Path("rewards").mkdir()
+    shutil.copy("theirs.py", "rewards/dropped.py")
+    monkeypatch.setattr("minigrpo.rewards.__path__", [str(tmp_path / "rewards")])
+    run = sent(task="dropped")
+    assert "you have not named" in commands.eval(run).err and not Path("ran").exists()
+    result = commands.train("--resume", run, "--task", "dropped", "--steps", 2)
+    assert result.status == 0 and "built-in" not in result.err
 
 
 def test_a_cache_that_cannot_be_written_stops_no_run(become, config):

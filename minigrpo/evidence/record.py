@@ -64,9 +64,8 @@ def is_stored(settings: Settings) -> bool:
 
 
 def is_in_a_run(file: Path) -> bool:
-    return file.name == "config.yaml" and any(
-        file.with_name(name).exists() for name in ("metrics.jsonl", "source.json")
-    )
+    others = ("metrics.jsonl", "checkpoint/inputs.json", "model/model.safetensors")
+    return file.name == "config.yaml" and any((file.parent / name).exists() for name in others)
 
 
 def read_record(run: Path, strict: bool = True) -> Record:

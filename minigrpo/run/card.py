@@ -62,7 +62,8 @@ def write_card(setup: Setup, run: Path) -> None:
         ending="continue_final_message" if is_continued else "add_generation_prompt",
         messages=repr(messages),
         prompt=prompt,
-        # An evaluation in bf16 rounds all weights that were trained, but never adds adapters into rounded weights.
+        # After full fine-tuning, an evaluation in bf16 rounds the weights as vLLM would. Adapters are evaluated
+        # unmerged, and merged weights in bf16 would lose their small changes.
         dtype="bfloat16" if c.precision == "bf16" and not c.lora_rank else "float32",
         request=shlex.quote(json.dumps(vllm_request(c, messages, is_continued))),
     )

@@ -102,14 +102,20 @@ def save(folder: Path, state: dict[str, Tensor], step: int, own: dict[str, Any])
 
 
 def read_own(folder: Path, step: int) -> dict[str, Any]:
-    """Unpickling can run code. So it needs a file that this user saved or confirmed, unless that holds plain data."""
+    """A script's part of the checkpoint.
+
+    An optimiser's tensors and numbers are loaded with `weights_only`. Unpickling anything else could run code, so this
+    user must have saved or confirmed the file.
+    """
     path = own_file(folder, step)
-    with suppress(pickle.UnpicklingError):  # an optimiser may keep other objects than tensors and numbers
+    with suppress(pickle.UnpicklingError):
         own = torch.load(path, map_location="cpu", weights_only=True)
         if "states" not in own:
             return own
     if not trust.is_remembered(digest(path)):
-        problem = f"resuming would unpickle {path}, which can run any code, and you did not save that file here."
+        problem = (
+            f"resuming would unpickle {path}, which can run any code. There is no record that you saved that file."
+        )
         raise trust.Untrusted(problem, ["--trust-state"], "trust_state=True")
     return torch.load(path, map_location="cpu", weights_only=False)
 

@@ -63,7 +63,7 @@ class Choices:
             else:
                 typed.insert(0, settings)
         for layer in typed:
-            allow_code(layer, is_own=not stored)
+            allow_code(layer, is_own=self.record is None)
         return stored + typed
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..config import Settings, convert
 from ..errors import UserError
 from ..task.loader import task_file
-from ..task.user_code import is_in_current_folder
+from ..task.user_code import module_file
 
 UNWRITTEN: set[Path] = set()  # entries that a read-only cache did not take; they last as long as this process
 
@@ -53,24 +53,28 @@ def code_in(settings: Settings) -> dict[str, list[str]]:
 
 
 def keys(source: str, function: str = "") -> list[str]:
-    """A module has one key. A file has one that lasts until it is edited, and a second that lasts until it is moved.
+    """The names under which the permission to run this code is stored.
 
-    A digest would not do for the first: someone could send a copy of a file that the user trusts, with an `__init__.py`
-    of their own beside it. Nobody can send an inode number or a ctime, and moving a folder changes neither.
+    A file has two: its inode and timestamps, which survive moving its folder, and its path, which survives an edit.
+    We do not hash the content, because a sender could copy a trusted file and put their own `__init__.py` beside it.
     """
-    if not source.endswith(".py"):
-        return [f"{source}:{function} in {Path.cwd() if is_in_current_folder(source) else 'a library'}"]
-    file = Path(source).resolve()
-    if not file.is_file():  # nothing can run, and importing it will say that it is missing
-        return []
-    status = file.stat()
+    if source.endswith(".py"):
+        file = Path(source).resolve()
+        if not file.is_file():  # nothing can run, and importing it will say that it is missing
+            return []
+    else:
+        file, function = Path(module_file(source) or ""), f"{source}:{function}"
+        if not file.is_file():  # such as a module that is built into Python
+            return [function]
+    status = file.lstat()
     return [f"{status.st_ino} {status.st_ctime_ns} {status.st_mtime_ns}:{function}", f"{file}:{function}"]
 
 
 def allow_code(named: Settings, is_own: bool) -> None:
     """Remember the code that the user has named.
 
-    Their own file stays allowed when they edit it. A stored run's does not, since another run may be unpacked over it.
+    A file that they named only to open a stored run is not their own. It is allowed until it changes, because
+    unpacking a second download could replace it.
     """
     for some in code_in(named).values():
         for key in some if is_own else some[:1]:

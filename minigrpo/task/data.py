@@ -15,6 +15,7 @@ from ..errors import UserError, read_text
 HEADER_SEARCH = 50  # rows in which a CSV header is looked for
 SEPARATORS = ",;\t|"
 BLANK = re.compile(r"\s*")
+QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|"")*+)"(?![^\t\n])')  # of a TSV file
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
@@ -218,17 +219,19 @@ def records(text: str, path: Path, delimiter: str, quote: str | None = '"') -> l
 def tsv_records(text: str, path: Path, delimiter: str) -> list[tuple[int, list[str]]]:
     """A spreadsheet quotes the cells of a TSV file as in CSV, but most programs write each cell as it is."""
     plain = records(text, path, delimiter, quote=None)
-    width = len(plain[0][1])
-    whole_lines = {line for line, cells in plain if len(cells) == width}
-    if len(whole_lines) < len(plain):  # only quoting can explain a line that is not one whole row
-        return records(text, path, delimiter)
+    header = plain[0][1]
     try:
         quoted = records(text, path, delimiter)
     except UserError:
+        needed_quotes = (re.search(r'["\t\n]', cell) for cell in QUOTED_CELL.findall(text))
+        if header[0].startswith('"') or any(needed_quotes):  # so the file does quote its cells, and has a mistake
+            raise
         return plain
-    if width > 1 and (swallowed := whole_lines - {line for line, cells in quoted}):
+    # In a file that quotes nothing, a cell that begins with a quotation mark may swallow the rows below it.
+    is_table = all(len(cells) == len(header) > 1 and cells[0] for _, cells in plain)
+    if is_table and (swallowed := dict(plain).keys() - dict(quoted).keys()):
         raise UserError(
-            f"{path}, line {min(swallowed)}: this could be a row, or part of a quoted cell that begins above"
-            " it; save the file as CSV or JSONL"
+            f"{path}, line {min(swallowed)}: this could be a row, or part of a quoted cell that begins above it;"
+            " save the file as CSV or JSONL"
         )
     return quoted

@@ -21,10 +21,12 @@ KEPT = Kept()
 # The digits and punctuation that say which calculation a text means. Symbols such as + and ^ are never dropped.
 ARITHMETIC = re.compile(
     r"""
-      \d+ | [*/%] | !=                      # a run of digits, or an operator
+      \d+ | % | !=                          # a run of digits, or an operator
+    | (?<!\*) \* (?!\*)                     # a product, but not Markdown's **bold**
+    | (?<![a-z]{2}) / | / (?![a-z]{2})      # a division, but not the slash of "and/or"
     | (?<![^\W\d]) \. (?=\d)                # a decimal point, but not the point of "No.5"
-    | (?<!\w) - (?=\.?\d)                   # a minus sign, but not the hyphen of "top-5"
-    | (?<=[\d)]) \s* - (?=\s*[\d(])         # a subtraction
+    | (?<![\w-]) - (?=\.?\w)                # a minus sign, but not the hyphen of "top-5"
+    | (?<=[\d)]) \s* - (?=\s*[-\d(])        # a subtraction
     | \) (?=\s*[*/^]) | (?<=[-*/^]) \s* \(  # a bracket that may change the order of operations
     """,
     re.VERBOSE,

@@ -12,8 +12,10 @@ from .functions import RewardFunctions
 from .user_code import import_file
 
 
-def built_in_tasks() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(importlib.import_module("minigrpo.rewards").__path__)]
+def shipped_tasks() -> dict[str, bool]:
+    """The tasks in minigrpo's own rewards/. True marks a built-in package, and False a file that a user dropped in."""
+    rewards = importlib.import_module("minigrpo.rewards")
+    return {module.name: module.ispkg for module in pkgutil.iter_modules(rewards.__path__)}
 
 
 def task_file(name: str) -> Path | None:
@@ -24,7 +26,7 @@ def task_file(name: str) -> Path | None:
     if name.endswith(".py"):
         return Path(name)
     dropped_in = Path("rewards", f"{name}.py")
-    return dropped_in if dropped_in.is_file() and name not in built_in_tasks() else None
+    return dropped_in if dropped_in.is_file() and not shipped_tasks().get(name) else None
 
 
 def with_system(examples: list[Example], config: Config) -> list[Example]:
@@ -39,7 +41,7 @@ def with_system(examples: list[Example], config: Config) -> list[Example]:
 
 def task_class(config: Config) -> type[Task]:
     """The one `Task` subclass in the module that `task` (or `reward.parser`) names; or the user's reward functions."""
-    name, names = config.task or config.reward.get("parser"), built_in_tasks()
+    name, names = config.task or config.reward.get("parser"), shipped_tasks()
     if "functions" in config.reward:
         if name:
             raise UserError(f"give either --task {name} or reward functions, not both")

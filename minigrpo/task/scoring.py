@@ -27,7 +27,7 @@ def checked_scores(task: Task, examples: list[Example], completions: list[str]) 
 
 
 def copies(examples: list[Example]) -> list[Example]:
-    """A reward may edit these without changing the training rows. The completions of a group still share one."""
+    """A reward may edit these without changing the training rows. A group's completions share one copy."""
     made: dict[int, Any] = {}
     return [copied(example, made) for example in examples]
 

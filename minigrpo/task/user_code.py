@@ -46,15 +46,22 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def is_in_current_folder(module: str) -> bool:
-    return PathFinder.find_spec(module.partition(".")[0], [str(Path.cwd())]) is not None
+def module_file(name: str) -> str | None:
+    """The file that `import_source` would run for this module, found without running anything."""
+    folders, file = [*sys.path, str(Path.cwd())], None
+    for part in name.split("."):
+        if not (spec := PathFinder.find_spec(part, folders)):
+            return None
+        folders, file = list(spec.submodule_search_locations or ()), spec.origin
+    return file
 
 
 def import_source(source: str) -> ModuleType:
     """A file if the name ends in .py; else a module that is installed, or in the current folder."""
     if source.endswith(".py"):
         return import_file(Path(source))
-    if is_in_current_folder(source):  # or a library's optional imports would find files that nobody named
+    # Add the current folder only if the module is in it. Otherwise a library could import a file that nobody named.
+    if PathFinder.find_spec(source.partition(".")[0], [str(Path.cwd())]):
         sys.path.append(str(Path.cwd()))
     try:
         return importlib.import_module(source)
