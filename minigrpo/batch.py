@@ -189,7 +189,9 @@ class Predictions:
         def of_chunk(hidden: Tensor, reference_hidden: Tensor, tokens: Tensor) -> Tensor:
             log_p, log_q = self.distribution(hidden), reference.distribution(reference_hidden)
             kl = (log_q - log_p).mul_(log_q.exp_()).sum(-1)
-            kl = kl * (kl != 0)  # where the two distributions are equal, the gradient would be only rounding error
+            # Where the model equals the reference, the KL's true gradient is 0, but autograd gives rounding error,
+            # which an optimiser may scale up to a whole step. This keeps every value, and drops only that gradient.
+            kl = kl * (kl != 0)
             return torch.stack([-F.nll_loss(log_p, tokens, reduction="none"), kl], dim=1)
 
         log_probs, kl = in_chunks(of_chunk, self.hidden, reference.hidden, self.targets.tokens).unbind(1)

@@ -223,6 +223,7 @@ def tsv_records(text: str, path: Path, delimiter: str) -> list[tuple[int, list[s
     try:
         quoted = records(text, path, delimiter)
     except UserError:
+        # A well-formed quoted cell that holds a quotation mark, a tab or a line break was quoted on purpose.
         needed_quotes = (re.search(r'["\t\n]', cell) for cell in QUOTED_CELL.findall(text))
         if header[0].startswith('"') or any(needed_quotes):  # so the file does quote its cells, and has a mistake
             raise
