@@ -5,17 +5,24 @@ import resource
 import string
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from minigrpo import Config, Example, Score, Task
-from minigrpo.backend.device import clock
-from minigrpo.run.grpo_stage import build_trainer, timed_steps
-from minigrpo.run.prepare import prepare
-from minigrpo.run.settings import Choices
+from minigrpo import cpu
+from minigrpo.adapters import with_adapters
+from minigrpo.backend.device import DTYPES
+from minigrpo.cuda import Graphs
+from minigrpo.huggingface import load_model
+from minigrpo.optimizer import Optimizer, Schedule, adamw
+from minigrpo.sampler import GroupSampler
+from minigrpo.settings import Settings
+from minigrpo.tokenizer import Tokenizer
+from minigrpo.trainer import Trainer, rewards_of, sample_and_score
+from minigrpo.whitening import Whitened
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,9 @@ class Workload:
     rollouts: int = 8
     beta: float = 0.04
     lora_rank: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)  # for minigrpo alone
+    # For minigrpo alone
+    tuned: bool = False  # the whitened optimizer and the summed KL, in place of AdamW and the sampled KL
+    compile: bool = False
 
     def texts(self) -> list[str]:
         """Random letters, a token each. Unlike real prompts, they have no opening in common for minigrpo to share."""
@@ -45,7 +54,6 @@ class Timing:
     steps: list[float] = field(default_factory=list)
     sampling: list[float] = field(default_factory=list)
     peak_bytes: int = 0
-    estimated_bytes: float = 0.0
 
 
 def peak_bytes() -> int:
@@ -54,42 +62,48 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class RandomReward(Task):
-    def __init__(self, texts: list[str]) -> None:
-        super().__init__()
-        self.texts = texts
+def clock() -> float:
+    """Seconds, read once the GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
-    def splits(self) -> dict[str, list[Example]]:
-        return {"train": [Example(text) for text in self.texts]}
 
-    def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
-        return [Score(random.random()) for _ in completions]
+def trainer_for(w: Workload) -> Trainer:
+    """It is built as train.py builds it, but every completion runs to the limit."""
+    dtype, budget = DTYPES[w.precision], 640 if w.device == "cpu" else 8192
+    reference = load_model(w.model, w.device, dtype).requires_grad_(False)
+    if w.lora_rank:
+        reference = cpu.with_layers(reference, cpu.stored_in_fp16)
+    policy = (
+        with_adapters(reference, w.lora_rank, train_a=not w.tuned) if w.lora_rank else load_model(w.model, w.device)
+    )
+    sizes: dict[str, Any] = {"max_new_tokens": w.new_tokens, "token_budget": budget}
+    kl = "summed" if w.tuned else "sampled"
+    return Trainer(
+        config=Settings(prompts_per_step=w.prompts, rollouts_per_prompt=w.rollouts, beta=w.beta, kl=kl, **sizes),
+        examples=w.texts(),
+        encode=Tokenizer(w.model).encode,
+        score=lambda _, groups: [[random.random() for _ in group] for group in groups],
+        policy=policy,
+        reference=reference,
+        optimizer=Optimizer(policy, Whitened if w.tuned else adamw, Schedule(3e-6), dtype=dtype),
+        sampler=GroupSampler(
+            model=policy, ended=lambda _: False, temperature=1, graphs=Graphs(compile=w.compile), **sizes
+        ),
+    )
 
 
 def run_minigrpo(w: Workload) -> Timing:
     timing, started = Timing(), clock()
-    config = Config(
-        model=str(w.model),
-        device=w.device,
-        precision=w.precision,
-        steps=w.steps,
-        prompts_per_step=w.prompts,
-        rollouts_per_prompt=w.rollouts,
-        max_new_tokens=w.new_tokens,
-        beta=w.beta,
-        lora_rank=w.lora_rank,
-        eval_examples=0,
-        **w.settings,
-    )
-    setup = prepare(Choices(config), "train", RandomReward(w.texts()))
-    setup.tokenizer.stop_ids = frozenset()  # every completion runs to the limit
-    timing.estimated_bytes = setup.footprint().training()
-    trainer = build_trainer(setup)
-    timing.start_up = (last := clock()) - started
-    for step in timed_steps(trainer, first=1):
-        timing.steps.append(clock() - last)
-        timing.sampling.append(step.metrics["sample_seconds"])
-        last = clock()
+    trainer = trainer_for(w)
+    timing.start_up = clock() - started
+    for step in range(1, w.steps + 1):
+        started = clock()
+        groups = sample_and_score(trainer, step)
+        timing.sampling.append(clock() - started)
+        trainer.learn(groups, trainer.algorithm.advantages(rewards_of(groups)), step)
+        timing.steps.append(clock() - started)
     timing.peak_bytes = peak_bytes()
     return timing
 

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from minigrpo.backend.device import DTYPES, choose_device, clock
-from minigrpo.backend.huggingface import read_architecture
-from minigrpo.backend.products import can_prepack, onednn_linear
+from minigrpo.backend.device import DTYPES, choose_device
+from minigrpo.cpu import can_prepack, onednn_linear
+from minigrpo.huggingface import read_architecture
 from minigrpo.model import Model
 
-from .contenders import Workload
+from .contenders import Workload, clock
 
 
 def best_seconds(work: Callable[[], object]) -> float:

@@ -7,7 +7,8 @@ from pathlib import Path
 import tokenizers
 import torch
 
-from minigrpo.backend.huggingface import read_architecture, save_model
+from minigrpo.backend.export import save_model
+from minigrpo.huggingface import read_architecture
 from minigrpo.model import Model
 
 VOCABULARY, LAYERS = 100_352, 28

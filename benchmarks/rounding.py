@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from minigrpo import Config
-from minigrpo.backend.adapters import merged
 from minigrpo.backend.allocator import tune_allocator
-from minigrpo.backend.huggingface import load_model
+from minigrpo.backend.export import merged
 from minigrpo.evidence.evaluate import Evaluation, generate
 from minigrpo.evidence.record import read_record
-from minigrpo.run.checkpoint import stored
+from minigrpo.huggingface import load_model
+from minigrpo.run import checkpoint
 from minigrpo.run.prepare import prepare
 from minigrpo.run.settings import Choices
 
@@ -47,7 +47,7 @@ def main(run: Path) -> None:
     setup = prepare(Choices(Config(precision="fp32"), record=read_record(run)), "evaluate")
     examples = Evaluation(setup, ROWS).chosen(setup, "test")
     base = dict(load_model(setup.base).named_parameters())
-    trained = dict(stored(run, "weight/"))
+    trained = checkpoint.weights(run)
     trained = merged(trained, setup.base) if setup.config.lora_rank else trained
     model = setup.load(setup.base)
     change = math.hypot(*((trained[name] - base[name]).norm() for name in base))

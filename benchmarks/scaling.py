@@ -11,8 +11,8 @@ from pathlib import Path
 
 from minigrpo import Config
 from minigrpo.backend.device import best_precision, choose_device
-from minigrpo.backend.huggingface import locate
 from minigrpo.evidence.tables import aligned
+from minigrpo.huggingface import locate
 
 from .contenders import Workload, run_minigrpo
 from .floor import pass_multiplications

@@ -39,7 +39,8 @@ trials:
   tickets-48-steps: &tickets-48 {<<: *tickets, precision: bf16, steps: 48}
   tickets-rank-128: {<<: *tickets-48, lora_rank: 128, learning_rate: 7e-5}
 
-  # In a folder spider/, as docs/results.md describes.
+  # In a folder spider/, as docs/results.md describes. The recorded trials compared a query's cost with the
+  # reference's alone, not with its siblings'.
   spider: &spider
     task: sql
     data: spider/train_spider.json
@@ -55,5 +56,5 @@ trials:
     update_rule: adamw
     learning_rate: 4e-5
     warmup_steps: 5
-    reward: {design: partial, siblings: false}
+    reward: {design: partial}
   spider-warm: {<<: *spider, warm_start: 80, warm_learning_rate: 2e-4, steps: 0}

@@ -18,8 +18,8 @@ import torch
 from minigrpo import Config
 from minigrpo.backend.allocator import tune_allocator
 from minigrpo.backend.device import best_precision, choose_device
-from minigrpo.backend.huggingface import locate
 from minigrpo.evidence.tables import aligned
+from minigrpo.huggingface import locate
 
 from .contenders import Timing, Workload, run_minigrpo, run_trl
 from .floor import floor_seconds

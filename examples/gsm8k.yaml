@@ -5,5 +5,3 @@ columns: {prompt: question}
 system: Solve the problem in a few short steps, and end with the final number.
 reward: {functions: [examples/gsm8k.py:right], correct: right}
 max_new_tokens: 256
-lora_rank: 32
-skip_flat_groups: true

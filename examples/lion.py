@@ -1,4 +1,4 @@
-"""Lion in place of AdamW: every weight moves by the rate, in the direction of its smoothed gradient.
+"""Lion as the optimizer: every weight moves by the rate, in the direction of its smoothed gradient.
 
 From "Symbolic Discovery of Optimization Algorithms" (arXiv 2302.06675). It keeps one moment, where AdamW keeps two.
 

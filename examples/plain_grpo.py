@@ -10,7 +10,7 @@ LENGTH = 4  # of a prompt, and of the right answer
 STEPS = 300
 PROMPTS = 32  # in a step
 GROUP = 8  # completions of each prompt
-UPDATES = 2  # optimiser steps on them
+UPDATES = 2  # optimizer steps on them
 CLIP = 0.2  # a ratio is clipped this far from 1
 BETA = 0.04  # the weight of the KL penalty
 LEARNING_RATE = 2e-3
@@ -83,7 +83,7 @@ if __name__ == "__main__":
         prompts = random_prompts(PROMPTS).repeat_interleave(GROUP, dim=0)  # [rows, LENGTH], rows = PROMPTS * GROUP
         completions, mask = sample(model, prompts)  # 1. Sample a group of completions for each prompt.
         rewards = score(prompts, completions, mask)  # 2. Score them.
-        advantages = normalise(rewards.view(PROMPTS, GROUP))  # 3. Compare each with its siblings.
+        advantages = normalise(rewards.view(PROMPTS, GROUP))  # 3. Compare each with its group.
         old = log_probs(model, prompts, completions).detach()
         reference = log_probs(reference_model, prompts, completions).detach()
         for _ in range(UPDATES):  # 4. Make the better ones more likely. The clip can act from the second update.

@@ -7,10 +7,11 @@ warm_start: 80
 warm_learning_rate: 2e-4
 steps: 60
 token_budget: 1600  # so that a long schema is not computed again for every few completions
-reward: {design: partial, siblings: false}
+reward: {design: partial}
 eval_examples: 128
 eval_every: 25
-# The results on Spider were measured with these. The task's own recipe has not been tried on it.
+# The results on Spider were measured with these, and with a query's cost compared with the reference's alone, not with
+# its siblings'. The task's own recipe has not been tried on it.
 update_rule: adamw
 learning_rate: 4e-5
 warmup_steps: 5

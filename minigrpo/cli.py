@@ -9,14 +9,18 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
+import minigrpo
+
 from .backend.allocator import tune_allocator
-from .config import MAPPINGS, OURS, SETTINGS, Config, Settings, flag
-from .errors import UserError, is_out_of_memory, parse_yaml, say, unknown
+from .config import MAPPINGS, OURS, REMOVED, SETTINGS, Config, Values, flag, parse_yaml, removed, unknown
+from .errors import UserError, say
 from .evidence.record import read_record
 from .run.commands import ask, audit_reward, compare_runs, evaluate, rescore
-from .run.settings import Choices
-from .run.stopping import command_line, launcher
+from .run.settings import Choices, configured
+from .run.stopping import command_line, is_out_of_memory, launcher
 from .run.trust import Untrusted
+from .task import Task
+from .task.loader import shipped_tasks
 
 # eval.py takes every flag, and its --help shows these.
 EVAL_SETTINGS = {"task", "model", "data", "db", "reward", "out", "columns", "system", "max_prompt_tokens"}
@@ -27,12 +31,17 @@ class Parser(argparse.ArgumentParser):
     """Has a flag for every field of `Config`."""
 
     def __init__(self, usage: str, description: str, shown: Collection[str] = SETTINGS) -> None:
-        super().__init__(None, f"%(prog)s {usage}", description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-        self.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings; flags beat it")
+        usual: Any = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False, "add_help": False}
+        super().__init__(None, f"%(prog)s {usage}", description, **usual)
+        self.add_argument("-h", "--help", action="store_true", help="list the flags, with the values that a run gets")
+        self.add_argument("--config", metavar="FILE", type=Path, help="a YAML file of settings, which flags override")
+        self.shown, groups = {}, {"common settings": self.add_argument_group("common settings")}
         for key, f in SETTINGS.items():
-            if "heading" in f.metadata:
-                group = self.add_argument_group(f.metadata["heading"])
-            group.add_argument(flag(key), **flag_options(f), help=flag_help(f) if key in shown else argparse.SUPPRESS)
+            if heading := f.metadata.get("heading"):
+                group = groups[heading] = groups.get(heading) or self.add_argument_group(heading)
+            action = group.add_argument(flag(key), **flag_options(f), help=argparse.SUPPRESS)
+            if key in shown:
+                self.shown[key] = action
 
     def add_options(self, options: dict[str, Any]) -> None:
         """A flag for each of a script's own options."""
@@ -47,13 +56,36 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
 
-    def flags(self, argv: Sequence[str] | None) -> dict[str, Any]:
+    def flags(self, argv: Sequence[str] | None) -> Values:
         namespace, extra = self.parse_known_args(argv)
         if extra:
             name = extra[0].partition("=")[0]
-            ours = OURS.get(name.lstrip("-").replace("-", "_"))
-            raise unknown("flag", name, self._option_string_actions, ours and flag(ours))
+            key = name.lstrip("-").replace("-", "_").removeprefix("no_")
+            meant = flag(OURS[key]) if key in OURS else None
+            raise removed(name) if key in REMOVED else unknown("flag", name, self._option_string_actions, meant)
+        if "help" in namespace:
+            self.show_help(vars(namespace))
         return vars(namespace)
+
+    def show_help(self, flags: Values) -> NoReturn:
+        """Show each setting's value under the other flags. With no task named, add where the built-in tasks differ."""
+        layers = Choices(given_config(flags), flags.get("config")).layers()
+        has_task = any(
+            layer.get("task") or layer.get("reward", {}).keys() & {"functions", "parser"} for layer in layers
+        )
+        usual = vars(configured(layers, None if has_task else Task(), for_model=True)[0].config)
+        built_in = [] if has_task else [name for name, is_built_in in shipped_tasks().items() if is_built_in]
+        without_reward: list[Values] = [layer | {"reward": {}} for layer in layers]
+        tasks = {
+            name: vars(configured([*without_reward, {"task": name}], for_model=True)[0].config) for name in built_in
+        }
+        for key, action in self.shown.items():
+            action.help = SETTINGS[key].metadata["help"]
+            if SETTINGS[key].type in (int, float, str, bool):
+                others = "".join(f"; {name}: {own[key]!r}" for name, own in tasks.items() if own[key] != usual[key])
+                action.help += f" (default: {usual[key]!r}{others})".replace("%", "%%")
+        self.print_help()
+        self.exit()
 
 
 def flag_options(f: Field[Any]) -> dict[str, Any]:
@@ -63,11 +95,6 @@ def flag_options(f: Field[Any]) -> dict[str, Any]:
     form = f.metadata.get("form") or "|".join(f.metadata.get("choices", ())) or by_type.get(f.type, "TEXT")
     several = {"action": "extend", "nargs": "+"} if get_origin(f.type) in (list, dict) else {}
     return {"metavar": form, **several}
-
-
-def flag_help(f: Field[Any]) -> str:
-    text = f.metadata["help"]
-    return f"{text} (default: {f.default})" if f.type in (int, float, str, bool) and "default:" not in text else text
 
 
 def mapping(key: str, items: list[str]) -> dict[str, Any]:
@@ -82,12 +109,12 @@ def mapping(key: str, items: list[str]) -> dict[str, Any]:
         elif isinstance(whole := parse_yaml(item, f"{flag(key)} {item}"), dict):
             result |= whole
         else:
-            raise UserError(f"{flag(key)} {item} must be KEY=VALUE" + " or FILE.py:NAME" * (key == "reward"))
+            raise UserError(f"{flag(key)} {item} must be KEY=VALUE{' or FILE.py:NAME' if key == 'reward' else ''}")
     return result
 
 
 def given_config(flags: dict[str, Any]) -> Config:
-    settings: Settings = {}
+    settings: Values = {}
     for key in flags.keys() & SETTINGS:
         value = flags[key]
         settings[key] = mapping(key, value) if key in MAPPINGS else ",".join(value) if type(value) is list else value
@@ -138,19 +165,18 @@ def command(function: Callable[..., int]) -> Callable[..., int]:
 
 
 @command
-def train_command(argv: Sequence[str] | None, **script: Any) -> int:
-    """A script of your own may pass what `train` takes, from `advantages` to `options`, and so has all the flags."""
-    parser = Parser("--task NAME [flags]", "Train a model with GRPO. A task's recipe may change any default.")
+def train_command(argv: Sequence[str] | None, train: Callable[..., Path] | None = None, **script: Any) -> int:
+    """Run train.py's `train` with the flags. A script may pass what that takes, from `collect` to `options`."""
+    parser = Parser("--task NAME [flags]", "Train a model with GRPO.")
     parser.add_argument("--resume", metavar="RUN_DIR", type=Path, help="continue this run; --steps extends it")
     if script:
         parser.add_argument("--trust-state", action="store_true", help="let --resume unpickle what someone else saved")
     parser.add_options(script.get("options") or {})
     flags = parser.flags(argv)
-    if "resume" in flags and Path(flags.setdefault("out", flags["resume"])).resolve() != flags["resume"].resolve():
+    if "resume" in flags and Path(str(flags.setdefault("out", flags["resume"]))).resolve() != flags["resume"].resolve():
         raise UserError("--resume continues a run in its own folder, so it takes no other --out")
     config, command = given_config(flags), launcher() if argv is None else ()
-    from .run.training import train
-
+    train = train or minigrpo.train
     resume, trust_state = "resume" in flags, "trust_state" in flags
     train(config, resume=resume, trust_state=trust_state, file=flags.get("config"), command=command, **script)
     return 0

@@ -1,52 +1,46 @@
-"""Every setting, with its default, its help and its check. This gives the flags, the YAML keys and a run's record.
+"""Every setting of a run, with its default, its help and its bounds. This gives the flags and the YAML keys.
 
-run/settings.py lays the machine's, the algorithm's, the task's and the user's values over these defaults.
+The trainer's own settings are in settings.py. run/settings.py merges all these with the task's and the user's values.
 """
 
+import difflib
 import json
 import math
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from contextlib import suppress
+from dataclasses import Field, dataclass, fields
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-from .errors import UserError, unknown
+import yaml
+
+from .errors import UserError
+from .settings import Settings
+from .settings import setting as setting  # tasks declare their options with it
 
 T = TypeVar("T")
-Settings = dict[str, Any]  # some settings, by name
-
-
-def setting(default: Any, help: str, **rules: Any) -> Any:
-    """A field whose `least`, `above`, `most` and `choices` are enforced. --help shows its `form`, under a `heading`.
-
-    A value that is none of the choices is answered with the field's `advice`, or else with the nearest choice.
-    """
-    metadata = {"help": help, **rules}
-    if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
-    return field(default=default, metadata=metadata)
+Values = dict[str, Any]  # some settings, by name
 
 
 @dataclass(init=False)
-class Config:
-    """`vars(config)` holds only the settings that were given, so a task's recipe can fill in the others."""
+class Config(Settings):
+    """A setting that was not given is None, until a run resolves it. So a task's own defaults can fill it in."""
 
     task: str | None = setting(None, "sql, json, or your own Python file", form="NAME", heading="common settings")
     model: str = setting("ibm-granite/granite-4.0-350m", "a Hugging Face folder or hub name", form="NAME")
-    data: str | None = setting(None, "rows as JSONL, JSON, CSV or Parquet (default: the task's own)", form="FILE")
+    data: str | None = setting(None, "rows as JSONL, JSON, CSV or Parquet, in place of the task's own", form="FILE")
     db: str | None = setting(None, "a SQLite file, a .sql script, or a Spider- or BIRD-style folder", form="PATH")
     reward: dict[str, Any] = setting({}, "an option of the task; or a function, as FILE.py:NAME or MODULE:NAME")
+    recipe: str | None = setting(None, "the paper's objective and AdamW, in place of ours", choices=("paper",))
     steps: int = setting(100, "how many batches to sample and learn from; 0 stops after the warm start", least=0)
-    lora_rank: int = setting(0, "of the adapters; 0 trains all weights (default: the task's, else 0)", least=0)
-    learning_rate: float = setting(3e-6, "at its peak (default: the task's; adapters 2e-5, else 3e-6)", least=0)
-    rollouts_per_prompt: int = setting(8, "the size of a group", least=2)
-    out: str | None = setting(None, "a folder to write in (default: runs/TASK-TIME, or the run's own)", form="DIR")
+    lora_rank: int = setting(32, "of the LoRA adapters; 0 trains all weights", least=0)
+    learning_rate: float = setting(1.2e-4, "at its peak; the default follows the optimizer and --lora-rank", least=0)
+    out: str | None = setting(None, "the folder to write in, in place of runs/TASK-TIME", form="DIR")
 
     holdout: float = setting(0.1, "the share of --data that is held out", least=0, most=0.9, heading="rows and prompts")
-    holdout_alike: bool = setting(True, "rows with nearly the same text, or the same reference, are held out together")
     eval_data: str | None = setting(None, "held-out rows, in place of that share", form="FILE")
     columns: dict[str, Any] = setting({}, "the data's name for a column that the task reads: prompt=question")
     max_prompt_tokens: int = setting(2048, "rows with a longer prompt are left out and counted", least=1)
@@ -54,79 +48,58 @@ class Config:
     template_arguments: dict[str, Any] = setting({}, "for the chat template: enable_thinking=false")
     raw_prompts: bool = setting(False, "plain prompts already hold the chat template's tokens; take them as they are")
     last_message: str = setting("auto", "what an assistant's last message is", choices=("auto", "answer", "prompt"))
-    continue_chats: bool = setting(True, "go on with a prompt's last message, if that is the assistant's")
-    tidy_chats: bool = setting(True, "read chats in any form, with their tools; close <think> before an opening")
-    show_checks: bool = setting(True, "a prompt that shows the tables of --db shows their CHECK constraints too")
-    tidy_schema: bool = setting(True, "and a key of several columns as one key, and no table that is SQLite's own")
-    date: str | None = setting(None, "for a chat template that shows it (default: the run's first day)", form="Y-M-D")
+    date: str | None = setting(None, "for a chat template that shows it, in place of the run's first day", form="Y-M-D")
 
-    prompts_per_step: int = setting(4, "(default: GPU 16; CPU the task's, else 4)", least=1, heading="sampling")
-    prompts_per_topic: int = setting(1, "draw this many prompts in a row from one topic: a database, say", least=1)
-    max_new_tokens: int = setting(128, "where a completion is cut off (default: the task's, else 128)", least=1)
-    temperature: float = setting(1.0, "for sampling and for the loss alike", above=0)
-    answer_opening: str = setting("", "text that begins every answer, and is not sampled (default: the task's)")
-    stop_text: str = setting("", "a completion ends once it has written this (default: the task's)")
-    resample: int = setting(0, "more rounds of prompts a step, at most, to replace flat groups", least=0)
-    max_sampled_tokens: int = setting(0, "end the run before --steps, once it has drawn so many; 0 is never", least=0)
-    seed: int = setting(0, "decides the order of the data, the held-out share and every random draw", least=0)
+    answer_opening: str = setting("", "text that begins every answer, and is not sampled", heading="sampling")
+    stop_text: str = setting("", "a completion ends once it holds this text")
+    prompts_per_topic: int = setting(1, "take this many prompts in a row from one topic, such as a database", least=1)
+    resample: int = setting(0, "further rounds of prompts, to replace groups whose rewards are all equal", least=0)
+    max_sampled_tokens: int = setting(0, "end the run early once it has sampled this many; 0 is never", least=0)
 
     algorithm: str = setting("grpo", "grpo, tail, dr_grpo, dapo, gspo or cispo", form="NAME", heading="learning")
-    beta: float = setting(0.04, "the weight of the KL penalty; 0 loads no reference model", least=0)
-    kl: str = setting("sampled", "the paper's k3, or the sum over the vocabulary", choices=("sampled", "summed"))
-    clip_low: float = setting(0.2, "the ratio is clipped at 1 - this (default: the algorithm's; grpo 0.2)", least=0)
-    clip_high: float = setting(0.2, "and at 1 + this, or for cispo at this (default: the algorithm's)", least=0)
-    minibatches: int = setting(1, "updates a batch, each on its own groups; clipping acts from the second", least=1)
-    updates_per_batch: int = setting(1, "how many times to go through a batch, or its minibatches", least=1)
-    update_rule: str = setting("adamw", "whitened is for adapters (default: the task's)", choices=("adamw", "whitened"))
-    warmup_steps: int = setting(5, "steps over which the learning rate rises", least=0)
-    schedule: str = setting("constant", "of the rate after that: linear falls to 0", choices=("constant", "linear"))
+    clip_low: float = setting(0.2, "the ratio is clipped at 1 - this; the default follows --algorithm", least=0)
+    clip_high: float = setting(0.2, "and at 1 + this, or for cispo at this", least=0)
+    update_rule: str = setting("whitened", "the optimizer", choices=("whitened", "adamw", "script"))
+    warmup_steps: int = setting(2, "steps over which the learning rate rises", least=0)
+    schedule: str = setting(
+        "linear", "of the learning rate after that; linear ends at 0", choices=("linear", "constant")
+    )
     weight_decay: float = setting(0.0, "a decay, which pulls toward 0 and not toward the reference", least=0)
     max_grad_norm: float = setting(1.0, "a longer gradient is scaled down to this", above=0)
-    skip_flat_groups: bool = setting(False, "leave out groups whose rewards are all equal, and so their KL term too")
     options: dict[str, Any] = setting({}, "those of a script of your own, which also has a flag for each")
 
     warm_start: int = setting(0, "supervised steps on the rows' right answers", least=0, heading="a warm start")
     warm_prompts_per_step: int = setting(16, "right answers in each of those steps", least=1)
     warm_learning_rate: float = setting(
-        2e-5, "their peak rate (default: the task's, else 4e-4 on adapters and 2e-5 on all weights)", least=0
+        2e-4, "their peak learning rate; the default follows as --learning-rate's", least=0
     )
 
     eval_examples: int = setting(256, "held-out rows of each split; 0 is no evaluation", least=0, heading="evidence")
     eval_every: int = setting(0, "steps between evaluations on the test split; 0 is only at the end", least=0)
     label: str | None = setting(None, "names the run in comparisons", form="NAME")
-    samples: int = setting(0, "also draw this many answers a row in evaluation, for pass@K", least=0)
+    samples: int = setting(0, "also sample this many answers a row in evaluation, for pass@K", least=0)
     retry: bool = setting(False, "in evaluation, also measure answering as --ask does, with retries")
-    general: str | None = setting(None, "general-ability items, or 'none' (default: the built-in set)", form="FILE")
+    general: str | None = setting(None, "general-ability items in place of the built-in ones, or 'none'", form="FILE")
     save_every: int = setting(0, "steps between checkpoints, beside those every 10 minutes and at the end", least=0)
     validation: list[str] = setting((), "metrics to show beside the progress bar", form="METRIC")
     trackers: list[str] = setting((), "also send the metrics to these", choices=("tensorboard", "wandb"))
 
-    device: str = setting("cpu", "(default: cuda if there is one)", form="cpu|cuda[:N]|mps", heading="the machine")
-    precision: str = setting(
-        "fp32",
-        "of the passes (default: bf16 if the device has it)",
-        choices=("bf16", "fp32"),
-        advice="Leave it out to get the fastest precision that the device has, or give fp32",
-    )
-    token_budget: int = setting(640, "tokens in a micro-batch (default: GPU 8192, CPU 640, or as fits)", least=1)
+    device: str = setting("cpu", "the default is cuda if there is one", form="cpu|cuda[:N]|mps", heading="the machine")
+    precision: str = setting("fp32", "the default is the fastest that the device has", choices=("bf16", "fp32"))
     compile: bool = setting(False, "fuse the decode step with torch.compile, on a CUDA GPU")
-    revision: str | None = setting(None, "of --model on the hub (default: main; ours is pinned)", form="COMMIT")
+    revision: str | None = setting(None, "of --model on the hub, in place of main or our pinned one", form="COMMIT")
 
     def __init__(self, **settings: Any) -> None:
         rows = {key: as_file(settings.get(key), key) for key in ("data", "eval_data")}
-        vars(self).update({key: {} for key in MAPPINGS} | checked_settings(settings | rows))
-
-
-class GivenFields:
-    """An instance lists only the fields that it was given, or `dataclasses.replace` would make defaults choices."""
-
-    def __get__(self, config: Config | None, _: type) -> dict[str, Field[Any]]:
-        return SETTINGS if config is None else {key: SETTINGS[key] for key in vars(config)}
+        vars(self).update(dict.fromkeys(SETTINGS) | {key: {} for key in MAPPINGS} | checked_settings(settings | rows))
 
 
 SETTINGS = {f.name: f for f in fields(Config)}
 MAPPINGS = [key for key, f in SETTINGS.items() if get_origin(f.type) is dict]
-Config.__dataclass_fields__ = GivenFields()  # type: ignore[assignment]
+DEFAULTS = {key: f.default for key, f in SETTINGS.items() if key not in MAPPINGS}
+# These switches restored what earlier releases did.
+REMOVED = {"holdout_alike", "continue_chats", "tidy_chats", "show_checks", "tidy_schema", "prompt_version"}
+REMOVED_OPTIONS = {"siblings", "slow_kinds"}
 
 # Our name for a setting -> what other trainers call it
 PEERS = {
@@ -157,8 +130,13 @@ PEERS = {
 OURS = {theirs: ours for ours, names in PEERS.items() for theirs in names}
 
 
-def every_setting(config: Config) -> Settings:
-    return {key: getattr(config, key) for key in SETTINGS}
+def given(config: Config) -> Values:
+    """The settings that were given. They are checked again, since one may have been assigned later."""
+    return {key: value for key, value in vars(Config(**vars(config))).items() if value is not None}
+
+
+def with_defaults(values: Values) -> Config:
+    return Config(**DEFAULTS | {key: value for key, value in values.items() if value is not None})
 
 
 def flag(key: str) -> str:
@@ -188,25 +166,37 @@ def as_file(rows: Any, name: str) -> Any:
     return path
 
 
-def checked_settings(settings: Mapping[str, Any]) -> Settings:
+def checked_settings(settings: Mapping[str, Any]) -> Values:
     """The settings in their declared types. One that is None counts as left out."""
     if isinstance(functions := settings.get("reward"), str | list):  # short for `reward: {functions: ...}`
         settings = {**settings, "reward": {"functions": functions}}
-    for key in settings.keys() - SETTINGS:
-        raise unknown("setting", key, SETTINGS, OURS.get(key))
+    if key := min(settings.keys() - SETTINGS, default=None):
+        raise removed(key) if key in REMOVED else unknown("setting", key, SETTINGS, OURS.get(key))
     return {key: valid(value, SETTINGS[key], flag(key)) for key, value in settings.items() if value is not None}
+
+
+def unknown(what: str, name: object, known: Iterable[str], meant: str | None = None) -> UserError:
+    """An error that suggests what was `meant`, or the nearest known name, or lists them all."""
+    known = list(known)
+    nearest = [meant] if meant else difflib.get_close_matches(str(name), known, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {', '.join(known) or '(there are none)'}"
+    return UserError(f"unknown {what} {name!r}; {hint}")
+
+
+def removed(name: str) -> UserError:
+    return UserError(f"`{name}` only restored an earlier release's behaviour, and is gone; delete that line or flag")
 
 
 def read_options(kind: type[T], config: Config) -> T:
     """What `config.reward` holds, as a dataclass of `setting`s."""
     known = {f.name: f for f in fields(kind)}  # type: ignore[arg-type]
-    for key in config.reward.keys() - known:
-        raise unknown("reward option", key, known)
-    given = {key: value for key, value in config.reward.items() if value is not None}
-    return kind(**{key: valid(value, known[key], f"reward.{key}") for key, value in given.items()})
+    if key := min(config.reward.keys() - known, default=None, key=str):
+        raise removed(key) if key in REMOVED_OPTIONS else unknown("reward option", key, known)
+    chosen = {key: value for key, value in config.reward.items() if value is not None}
+    return kind(**{key: valid(value, known[key], f"reward.{key}") for key, value in chosen.items()})
 
 
-def option_defaults(kind: type | None) -> Settings:
+def option_defaults(kind: type | None) -> Values:
     """Of a task's `option_fields`, as a record holds them. `parser` only selects the task."""
     declared = [f for f in (fields(kind) if kind else ()) if f.name != "parser"]
     return {f.name: list(f.default) if isinstance(f.default, tuple) else f.default for f in declared}
@@ -223,9 +213,7 @@ def valid(value: Any, f: Field[Any], name: str) -> Any:
         raise UserError(f"{name} must be at most {rules['most']}, not {value}")
     for item in value if isinstance(value, list) else [value]:
         if "choices" in rules and item not in rules["choices"]:
-            if "advice" in rules:
-                raise UserError(f"{name} {item} is not supported. {rules['advice']}")
-            raise unknown(name, item, rules["choices"])
+            raise UserError(f"{name} cannot be {item!r}. Leave it out, or choose from: {', '.join(rules['choices'])}")
     return value
 
 
@@ -239,14 +227,31 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     elif get_args(kind):  # X | None
         kind = get_args(kind)[0]
     if kind in (int, float) and not isinstance(value, bool):
-        try:
+        with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)) and kind(number) == number:
                 return value if type(value) is kind else kind(number)
-        except (TypeError, ValueError, OverflowError):
-            pass
     elif kind is str and isinstance(value, Path | date):  # YAML reads a bare 2025-12-31 as a date
         return str(value)
     elif type(value) is kind:
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}[kind]
     raise UserError(f"{name} must be {wanted}, not {value!r}")
+
+
+class StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(key.value)
+        return node
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    try:
+        return yaml.load(text, StrictLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error

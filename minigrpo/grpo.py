@@ -1,8 +1,9 @@
 """The objective, as pure functions of tensors.
 
-    loss = sum over completions i and their tokens t of   weight_i * (policy_loss_it + beta * kl_it)
+    loss = sum over completions i and their tokens t of   loss_weight[i] * (policy_loss[i, t] + beta * kl[i, t])
 
-GRPO and its published variants differ in three choices: the advantages, the policy loss and the weights.
+GRPO and its published variants differ mainly in the advantages, the policy loss and the loss weights. With a ratio
+of 1 the loss itself is near 0, since a group's advantages add up to 0, but its gradient is not.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch import Tensor
 MAX_LOG_RATIO = 20.0  # far beyond any clip bound, and far from overflowing fp32
 
 
-# Advantages: rewards [groups, rollouts] -> how much better each completion did than its siblings.
+# Advantages: rewards [groups, rollouts] -> how much better each completion did than the rest of its group.
 # A reward of NaN means "does not apply": it is left out of the group and has advantage 0.
 
 
@@ -35,19 +36,19 @@ def normalised_advantages(rewards: Tensor) -> Tensor:
 
 
 def tail_advantages(rewards: Tensor) -> Tensor:
-    """A = the sum, over the group's rises in reward, of (its share of the range) * (reached it / share that did - 1).
+    """The advantage of TailRL (Ramasubramanian et al., 2026), divided by the group's range of rewards.
 
-    That is the gradient of log P(reaching each level), where GRPO follows P itself. So a rare success counts in full,
-    and a rare slip hardly at all. It is the advantage of TailRL (Ramasubramanian et al., 2026), divided by the group's
-    range of rewards. With two levels it is MaxRL.
+    For rewards of 0 and 1 it is A = r / p - 1, where p is the group's success rate (MaxRL). That follows the gradient
+    of log p, where GRPO follows p itself, so a rare success counts for much more. For rewards of 0, 30 and 100, it is
+    0.3 times that advantage for "reached 30", plus 0.7 times that for "reached 100".
     """
     known = ~rewards.isnan()
     levels = rewards.sort(-1).values  # NaN comes last
-    rises = levels.diff().nan_to_num(0.0)  # [groups, rollouts - 1]
+    gaps = levels.diff().nan_to_num(0.0)  # [groups, rollouts - 1]
     reached = rewards[..., None] >= levels[..., None, 1:]  # [groups, rollouts, rollouts - 1]
-    shares = reached.sum(-2, keepdim=True) / known.sum(-1)[..., None, None]
-    by_rise = (reached / shares - 1) * (rises / rises.sum(-1, keepdim=True))[..., None, :]
-    return by_rise.nansum(-1) * known
+    success_rates = reached.sum(-2, keepdim=True) / known.sum(-1)[..., None, None]
+    by_threshold = (reached / success_rates - 1) * (gaps / gaps.sum(-1, keepdim=True))[..., None, :]
+    return by_threshold.nansum(-1) * known
 
 
 # Policy losses: tokens -> the loss, and where it was clipped. Each is [completions, tokens], or [completions, 1].
@@ -55,15 +56,15 @@ def tail_advantages(rewards: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a policy loss may use. Log-probabilities are [completions, tokens], and 0 where `mask` is false."""
+    """The inputs of the loss. Each tensor is [completions, tokens], and log-probabilities are 0 outside `mask`."""
 
-    policy: Tensor  # under the model being trained: the only ones with a gradient
-    old: Tensor  # under the model that drew the completions
-    mask: Tensor  # true for the tokens that are trained on: not padding, and not what a tool wrote
+    policy: Tensor  # log-probabilities under the model being trained, with a gradient
+    old: Tensor  # log-probabilities under the policy that sampled the completions
+    mask: Tensor  # true for the tokens that are trained on, and false in padding
     advantages: Tensor  # [completions, 1]; or [completions, tokens], where groups give one for each token
     compute_reference: Callable[[], Tensor]
     compute_entropy: Callable[[], Tensor]
-    summed_kl: Tensor | None = None  # with `--kl summed`, what takes the place of `k3`
+    summed_kl: Tensor | None = None  # KL(reference || policy) over the whole vocabulary; if None, the loss uses `k3`
 
     @cached_property
     def reference(self) -> Tensor:
@@ -82,8 +83,8 @@ def bounded_exp(log_ratio: Tensor) -> Tensor:
 
 def clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     """-min(ratio * A, clip(ratio, 1 - low, 1 + high) * A), and where the clip took the gradient away."""
-    free, bounded = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(free, bounded), bounded < free
+    unclipped, with_clip = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(unclipped, with_clip), with_clip < unclipped
 
 
 def token_ratio_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
@@ -99,13 +100,12 @@ def sequence_ratio_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor
 
 
 def capped_weight_loss(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """CISPO: -min(ratio, high) * A * log policy. The ratio is a constant factor, so every token keeps a gradient."""
+    """CISPO: -min(ratio, high) * A * log policy. The ratio is detached, so every token keeps a gradient."""
     ratio = bounded_exp(tokens.policy - tokens.old).detach()
     return -ratio.clamp(max=high) * tokens.advantages * tokens.policy, ratio > high
 
 
-# Weights: lengths [completions] of a whole update -> the weight of each completion's tokens.
-# They are fixed before the update is cut into micro-batches, so the loss does not depend on the cut.
+# Loss weights: lengths [completions] of a whole minibatch -> the weight of each completion's tokens.
 
 
 def mean_of_completions(lengths: Tensor, max_new_tokens: int) -> Tensor:
@@ -119,7 +119,7 @@ def mean_of_tokens(lengths: Tensor, max_new_tokens: int) -> Tensor:
 
 
 def constant_weight(lengths: Tensor, max_new_tokens: int) -> Tensor:
-    """Every token counts the same, and the same in every step."""
+    """Dr. GRPO: divide by a constant, so that no length affects the weights."""
     return torch.full(lengths.shape, 1 / (len(lengths) * max_new_tokens))
 
 
@@ -135,7 +135,7 @@ class Algorithm:
     advantages: Advantages = normalised_advantages
     policy_loss: PolicyLoss = token_ratio_loss
     weights: Callable[[Tensor, int], Tensor] = mean_of_completions
-    clip_low: float = 0.2  # a ratio is clipped to [1 - clip_low, 1 + clip_high]; the flags of these names beat them
+    clip_low: float = 0.2  # a ratio is clipped to [1 - clip_low, 1 + clip_high]
     clip_high: float = 0.2  # CISPO alone caps the ratio at clip_high itself
     ignore_cut_off: bool = False  # leave completions that ran into max_new_tokens out of the loss
 
@@ -151,22 +151,25 @@ ALGORITHMS = {
 
 
 def k3(policy: Tensor, reference: Tensor) -> Tensor:
-    """x - log x - 1 with x = exp(reference - policy): the paper's estimate of KL(policy || reference).
+    """The paper's KL estimate, known as k3: x - log x - 1, where x is the ratio reference / policy.
 
-    On average its gradient is that of KL(reference || policy). But it acts only through the tokens that are drawn, so
-    it hardly brings back an answer that the policy has dropped. That KL summed over the vocabulary does.
+    Its value estimates KL(policy || reference), but with the samples held fixed, its expected gradient is that of
+    KL(reference || policy). It acts only on the tokens that were sampled, so it hardly brings back a token that the
+    policy has stopped sampling. The default, `summed_kl`, acts on every token of the vocabulary.
     """
     log_ratio = (reference - policy).clamp(max=MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
 def grpo_loss(tokens: Tokens, weights: Tensor, beta: float, algorithm: Algorithm) -> tuple[Tensor, Measures]:
-    """These completions' part of the loss, and what it measured."""
-    policy_loss, was_clipped, *own = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
+    """One micro-batch's part of the loss, and the measures for the log."""
+    policy_loss, was_clipped, *extra_measures = algorithm.policy_loss(tokens, algorithm.clip_low, algorithm.clip_high)
     kl = tokens.summed_kl
     if kl is None:
         kl = k3(tokens.policy, tokens.reference) if beta else torch.zeros_like(tokens.policy)
     loss = (weights[:, None] * (policy_loss + beta * kl) * tokens.mask).sum()
     # The mean of -log p over sampled tokens estimates the entropy, and costs nothing.
-    usual = {"kl": kl, "entropy": -tokens.policy, "clip_fraction": was_clipped}
-    return loss, usual | {f"loss/{name}": values for more in own for name, values in more.items()}
+    measures = {"kl": kl, "entropy": -tokens.policy, "clip_fraction": was_clipped}
+    if extra_measures:  # a script's loss may return measures of its own
+        measures |= {f"loss/{name}": values for name, values in extra_measures[0].items()}
+    return loss, measures

@@ -1,16 +1,16 @@
-"""One decoder for Granite, Llama, Qwen2 and Qwen3. The caller's positions and mask decide what a sequence is."""
+"""One decoder for Granite, Llama, Qwen2 and Qwen3. It takes the positions and masks that batch.py builds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# Not cuDNN's, which plans anew for each shape, and with a mask can give NaN gradients (pytorch#196678).
+# cuDNN's attention is left out: it plans anew for each shape, and with a mask can give NaN gradients (pytorch#196678).
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-BLOCK = 192  # tokens; see `attend`
+QUERY_BLOCK = 192  # tokens; see `attend`
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,10 @@ class Architecture:
     norm_eps: float
     rope_theta: float
     tied_head: bool
-    # Llama 3: factor, low and high frequency factors, original context
-    rope_scaling: tuple[float, float, float, float] | None = None
+    rope_scaling: tuple[float, float, float, float] | None = None  # Llama 3; see `rope_frequencies`
     qkv_bias: bool = False  # Qwen2
     qk_norm: bool = False  # Qwen3
-    # Granite
+    # Granite has the last four.
     embedding_scale: float = 1.0
     attention_scale: float | None = None  # None is 1/sqrt(head_width)
     residual_scale: float = 1.0
@@ -41,21 +40,33 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Cache:
-    """Keys and values of earlier tokens, and the slots that this forward pass writes."""
+    """The KV cache, and where this forward pass writes in it."""
 
-    entries: Tensor  # [layers, 2, rows, kv_heads, slots, head_width]
-    slots: Tensor  # [tokens], where the new tokens go
+    entries: Tensor  # [rows, layers, 2, kv_heads, slots, head_width]
+    slots: Tensor  # [tokens], the index of each new token's slot
+    # [rows, tokens]. If it is given, the model gets only these tokens, as one flat list, and so computes no padding.
+    present: Tensor | None = None
     layer: int = 0
 
     def extend(self, keys: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """Store one layer's new keys and values, and return those in the first `length` slots."""
-        layer = torch.full_like(self.slots, self.layer)  # torch.compile would copy a view, such as entries[3], whole
-        self.entries[layer, :, :, :, self.slots] = torch.stack([keys, values]).movedim(3, 0)
-        return self.entries[self.layer, 0, :, :, :length], self.entries[self.layer, 1, :, :, :length]
+        layer = torch.full_like(self.slots, self.layer)  # with a plain number, torch.compile would copy the whole layer
+        self.entries[:, layer, :, :, self.slots] = torch.stack([keys, values], dim=1).movedim(3, 0)  # tokens first
+        return self.entries[:, self.layer, 0, :, :length], self.entries[:, self.layer, 1, :, :length]
+
+
+def without_padding(x: Tensor, present: Tensor | None) -> Tensor:
+    """[rows, tokens, ...] -> [the tokens that are present, ...]."""
+    return x if present is None else x[present]
+
+
+def with_padding(x: Tensor, present: Tensor | None) -> Tensor:
+    """The inverse of `without_padding`, with zeros as padding."""
+    return x if present is None else x.new_zeros(*present.shape, x.shape[-1]).index_put_((present,), x)
 
 
 def rope_frequencies(arch: Architecture) -> Tensor:
-    """Radians per position for each pair of channels. Llama 3 slows the slow ones down by `factor`."""
+    """Radians per position for each pair of channels. Llama 3 divides the low frequencies by `factor`."""
     frequencies = 1.0 / arch.rope_theta ** (torch.arange(0, arch.head_width, 2, device="cpu") / arch.head_width)
     if arch.rope_scaling is None:
         return frequencies
@@ -67,22 +78,23 @@ def rope_frequencies(arch: Architecture) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (a, b) of channels i and i + head_width/2 to (a cos - b sin, b cos + a sin)."""
     a, b = x.chunk(2, dim=-1)
-    return torch.addcmul(x * cos, torch.cat([b, a], dim=-1), sin)  # the first half of `sin` is negated
+    return torch.addcmul(x * cos, torch.cat([b, a], dim=-1), sin)  # `Model.forward` has negated half of `sin`
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None) -> Tensor:
-    """softmax(q k^T * scale + bias) v.
+    """softmax(q k^T * scale + bias) v, for q [rows, kv_heads, tokens, heads_per_kv, head_width].
 
-    A CPU computes masked scores too. So it takes the tokens in blocks, each without the slots of later tokens.
+    A CPU's kernel also computes the scores that are masked. So on a CPU the queries go in blocks, and each block gets
+    only the keys up to its own last token.
     """
-    tokens, sharers = q.shape[2:4]
+    tokens, heads_per_kv = q.shape[2:4]
     with sdpa_kernel(KERNELS):
-        if tokens <= BLOCK or not q.is_cpu:
+        if tokens <= QUERY_BLOCK or not q.is_cpu:
             return F.scaled_dot_product_attention(q.flatten(2, 3), k, v, attn_mask=bias, scale=scale)
     seen, results = k.shape[2] - tokens, []
-    for block, terms in zip(q.split(BLOCK, dim=2), bias.split(BLOCK * sharers, dim=2), strict=True):
+    for block, its_bias in zip(q.split(QUERY_BLOCK, 2), bias.split(QUERY_BLOCK * heads_per_kv, 2), strict=True):
         seen += block.shape[2]
-        results.append(attend(block, k[:, :, :seen], v[:, :, :seen], terms[..., :seen], scale))
+        results.append(attend(block, k[:, :, :seen], v[:, :, :seen], its_bias[..., :seen], scale))
     return torch.cat(results, dim=2)
 
 
@@ -96,17 +108,17 @@ class Attention(nn.Module):
         self.k_norm = nn.RMSNorm(arch.head_width, arch.norm_eps) if arch.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, bias: Tensor, cache: Cache | None) -> Tensor:
-        arch, tokens = self.arch, x.shape[1]
-        qkv = self.qkv(x).unflatten(2, (-1, arch.head_width)).transpose(1, 2)
+        arch, present = self.arch, cache.present if cache else None
+        qkv = with_padding(self.qkv(x), present).unflatten(2, (-1, arch.head_width)).transpose(1, 2)
         q, k, v = qkv.split([arch.heads, arch.kv_heads, arch.kv_heads], dim=1)  # [rows, heads, tokens, head_width]
         q = rotate(self.q_norm(q), cos, sin)
         k = rotate(self.k_norm(k), cos, sin)
         if cache is not None:
             k, v = cache.extend(k, v, length=bias.shape[-1])
-        # The heads that share a key head are stacked as more queries of one head, so no key is copied or read twice.
-        q = q.unflatten(1, (arch.kv_heads, -1)).transpose(2, 3)  # [rows, kv_heads, tokens, sharers, head_width]
-        y = attend(q, k, v, bias, arch.attention_scale).unflatten(2, (tokens, -1))
-        return self.out(y.transpose(1, 2).flatten(2))
+        # Grouped-query attention: the query heads of one KV head join the token axis, so no key is read twice.
+        q = q.unflatten(1, (arch.kv_heads, -1)).transpose(2, 3)  # [rows, kv_heads, tokens, heads_per_kv, head_width]
+        y = attend(q, k, v, bias, arch.attention_scale).unflatten(2, q.shape[2:4])
+        return self.out(without_padding(y.transpose(1, 2).flatten(2), present))
 
 
 class Block(nn.Module):
@@ -144,18 +156,19 @@ class Model(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
         """Hidden states [rows, tokens, width] of `tokens` at `positions`, both [rows, tokens] or broadcast to it.
 
-        `mask` [rows, tokens, slots] is true where a token may look, which is never at a later token.
-        Without a cache the slots are the tokens.
+        `mask` [rows, tokens, slots] is true where a token may attend, which is never to a later token.
+        The slots are those of the cache; without a cache, they are the tokens themselves.
+        If the cache has `present`, then `tokens` and the result have one axis in place of [rows, tokens].
         """
         x = self.embedding(tokens) * self.arch.embedding_scale
         angles = positions[:, None, :, None] * self.frequencies.to(x.device)  # [rows, 1, tokens, head_width/2]
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)  # as `rotate` takes them
         bias = torch.where(mask, 0.0, -math.inf).to(x.dtype)  # the mask, as a term of the attention scores
-        sharers = self.arch.heads // self.arch.kv_heads
-        bias = bias[:, None].repeat_interleave(sharers, dim=2)  # [rows, 1, tokens * sharers, slots], as in Attention
+        heads_per_kv = self.arch.heads // self.arch.kv_heads
+        bias = bias[:, None].repeat_interleave(heads_per_kv, dim=2)  # [rows, 1, tokens * heads_per_kv, slots]
         for layer, block in enumerate(self.blocks):
-            x = block(x, cos, sin, bias, Cache(cache.entries, cache.slots, layer) if cache else None)
+            x = block(x, cos, sin, bias, replace(cache, layer=layer) if cache else None)
         return self.norm(x)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
@@ -165,4 +178,4 @@ class Model(nn.Module):
     def empty_cache(self, rows: int, slots: int) -> Tensor:
         """Entries for a `Cache`. Zeros, because a masked slot is still multiplied, and 0 * NaN is NaN."""
         arch = self.arch
-        return self.head.weight.new_zeros(arch.layers, 2, rows, arch.kv_heads, slots, arch.head_width)
+        return self.head.weight.new_zeros(rows, arch.layers, 2, arch.kv_heads, slots, arch.head_width)

@@ -9,7 +9,6 @@ from sql_helpers import database
 
 import minigrpo
 from minigrpo import Config, cli
-from minigrpo.run.settings import Choices
 
 # At this size threads only wait for each other. Set before torch loads, this reaches child processes too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -44,7 +43,7 @@ def shop(tmp_path_factory):
 
 
 def toy_config(model, out, **settings):
-    usual = {"task": TOY, "model": str(model), "device": "cpu", "precision": "fp32", "steps": 4, "warmup_steps": 0}
+    usual = {"task": TOY, "model": str(model), "device": "cpu", "precision": "fp32", "steps": 4, "recipe": "paper"}
     return Config(**usual | {"eval_examples": 0, "general": "none", "out": str(out)} | settings)
 
 
@@ -63,10 +62,9 @@ def straight(tiny, tmp_path_factory):
 @pytest.fixture
 def trainer(config):
     """Makes a trainer for the toy task, as the commands do."""
-    from minigrpo.run.grpo_stage import build_trainer
-    from minigrpo.run.prepare import prepare
+    from naive import built_trainer
 
-    return lambda **settings: build_trainer(prepare(Choices(config(**settings))))
+    return lambda **settings: built_trainer(config(**settings, out="never written"))
 
 
 @pytest.fixture

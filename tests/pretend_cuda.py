@@ -128,12 +128,11 @@ class Devices(TorchFunctionMode):
 
 
 @contextmanager
-def pretend_cuda(free_bytes=80e9, has_bf16=True):
+def pretend_cuda(has_bf16=True):
     gpu = Gpu()
     with ExitStack() as stack:
-        stack.enter_context(patch("minigrpo.run.prepare.choose_device", lambda name: torch.device("cuda")))
-        stack.enter_context(patch("minigrpo.backend.memory.free_memory", lambda device: free_bytes))
-        stack.enter_context(patch("minigrpo.backend.fast_sampler.cuda_graph", gpu.cuda_graph))
+        stack.enter_context(patch("minigrpo.backend.device.choose_device", lambda name: torch.device("cuda")))
+        stack.enter_context(patch("minigrpo.cuda.cuda_graph", gpu.cuda_graph))
         stack.enter_context(patch("torch.cuda.is_bf16_supported", lambda including_emulation: has_bf16))
         stack.enter_context(gpu)
         stack.enter_context(Devices(gpu))

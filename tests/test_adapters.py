@@ -8,18 +8,16 @@ import torch
 import yaml
 from helpers import ROOT, TOY, lines, outcome, recorded, torchrun, write_config
 from kinds import KINDS, theirs
-from naive import PROMPTS, cuda
+from naive import PROMPTS, as_trees, cuda, sampler_of
 from safetensors.torch import load_file
 from tiny import write_model
 from toy import Letters
 
 from minigrpo import train
-from minigrpo.backend import fast_sampler
-from minigrpo.backend.adapters import Adapter, adapted, load_adapters, merged, save_adapters
-from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.huggingface import load_model, save_model
-from minigrpo.backend.products import Product, fits_fp16, from_fp16, with_matrices
-from minigrpo.batch import log_probs, pack
+from minigrpo.adapters import Adapter, with_adapters
+from minigrpo.backend.export import load_adapters, merged, save_adapters, save_model
+from minigrpo.cpu import PackedLinear, fits_fp16, stored_in_fp16, with_layers
+from minigrpo.huggingface import load_model
 
 ADAPTERS = {"lora_rank": 4, "learning_rate": 0.02}
 
@@ -28,7 +26,7 @@ def sampled(model, prompt):
     """A completion from the fast sampler, and its tokens' log-probabilities under the logits that drew them."""
     seen, logits = [], model.logits
     model.logits = lambda *arguments: seen.append(logits(*arguments)) or seen[-1]
-    [[completion]] = FastSampler(model, (), 6, 1.0, 512)([prompt], 1, [0])
+    [[completion]] = sampler_of(model, (), 6, 1.0, 512)([prompt], 1, [0])
     del model.logits
     return completion, torch.stack([z.flatten().log_softmax(0)[t] for z, t in zip(seen, completion, strict=True)])
 
@@ -38,7 +36,7 @@ def sampled(model, prompt):
 def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):
     source, prompt = folders / kind, [5, 6, 7, 8]
     base = load_model(source).requires_grad_(False)
-    policy = adapted(base, rank=3)
+    policy = with_adapters(base, rank=3)
     weights = {name: weight.normal_(std=0.2) for name, weight in policy.named_parameters() if weight.requires_grad}
     assert len(weights) == 2 * 4 * base.arch.layers
     save_model(merged(weights, source), source, tmp_path / "model")
@@ -46,7 +44,7 @@ def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):
     completion, drawn = sampled(policy, prompt)
 
     def ours(model):
-        return log_probs(model, pack([prompt + completion[:-1]], 64, model.device)[0], [completion], 1.0)[0]
+        return as_trees(model, [prompt], [completion])[0]
 
     def other(model):
         logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
@@ -67,16 +65,16 @@ def test_sampler_trainer_merged_export_and_peft_agree(folders, kind, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("amd", [False, True])
 def test_frozen_matrices_are_packed_only_where_that_changes_no_value_or_gradient(folders, kind, amd, monkeypatch):
-    monkeypatch.setattr("minigrpo.backend.products.AMD", amd)
+    monkeypatch.setattr("minigrpo.cpu.AMD", amd)
 
     def outcome(packed):
         base = load_model(folders / kind).bfloat16().float().requires_grad_(False)
         base.blocks[0].down.weight += 1e-5  # no longer a bf16 value
         if packed:
-            base = with_matrices(base, from_fp16)
-            assert isinstance(base.head, Product) and not isinstance(base.blocks[0].down, Product)
-        policy = adapted(base, rank=3)
-        log_p = log_probs(policy, pack([[5, 6, 7, 8]], 64, policy.device)[0], [[7, 8, 9]], 1.0)
+            base = with_layers(base, stored_in_fp16)
+            assert isinstance(base.head, PackedLinear) and not isinstance(base.blocks[0].down, PackedLinear)
+        policy = with_adapters(base, rank=3)
+        log_p = as_trees(policy, [[5, 6]], [[7, 8, 9]])[0]
         log_p.sum().backward()
         return log_p, sampled(policy, [5, 6]), [weight.grad for weight in policy.parameters() if weight.requires_grad]
 
@@ -98,12 +96,14 @@ def test_adapters_learn_in_fp32_beside_a_frozen_reference_that_takes_no_memory(t
 
 
 def test_the_fixed_shape_loop_sees_each_update_in_the_memory_that_it_captured(trainer, monkeypatch):
-    monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: step() or step)
+    monkeypatch.setattr("minigrpo.cuda.cuda_graph", lambda step: step() or step)
     eager, fixed = (trainer(**ADAPTERS, precision="bf16") for _ in range(2))
-    fixed.sampler.decode_eager = fixed.sampler.decode_graph
+    fixed.sampler.decode_distinct = fixed.sampler.decode_with_graphs
+    eager.sampler.decode_distinct = eager.sampler.decode_with_graphs
     addresses, before = [w.data_ptr() for w in fixed.policy.parameters()], fixed.sampler(PROMPTS, 4, [0])
     for step in eager.steps():
         fixed.learn(step.groups, step.advantages, step.number)
+    eager.sampler.graphs.recordings.clear()
     assert fixed.sampler(PROMPTS, 4, [0]) == eager.sampler(PROMPTS, 4, [0]) != before
     assert addresses == [w.data_ptr() for w in fixed.policy.parameters()]
 
@@ -134,18 +134,11 @@ def test_two_processes_warm_up_the_adapters_of_one_and_then_resample(tiny, confi
     assert len(lines(tmp_path / "two" / "samples.jsonl")) == 2 * 4 * 8
 
 
-def test_a_records_rates_are_dropped_with_its_way_of_training(commands, config, tmp_path):
-    record = train(config(**ADAPTERS, steps=1)) / "config.yaml"
-    for rank, rate in [(2, 0.02), (0, Letters.learning_rate)]:
-        commands.train("--config", record, "--lora-rank", rank, "--out", tmp_path / str(rank))
-        assert recorded(tmp_path / str(rank))["learning_rate"] == rate
-
-
 def test_a_run_of_all_weights_resumes_from_python_though_its_task_now_has_a_recipe(config):
     run = train(config(steps=1), Letters())
     record, first_keys = recorded(run), recorded(ROOT / "tests" / "released" / "2a8ad31" / "run")
     (run / "config.yaml").write_text(yaml.safe_dump({key: record[key] for key in first_keys}))
-    train(config(steps=2), type("Later", (Letters,), {"recipe": {"lora_rank": 4}})(), resume=True)
+    train(config(steps=2, recipe=None), type("Later", (Letters,), {"recipe": {"lora_rank": 4}})(), resume=True)
     assert len(lines(run / "metrics.jsonl")) == 2 and not (run / "adapter").exists()
 
 
@@ -156,4 +149,4 @@ def test_adapters_are_never_put_on_another_base(commands, config, tmp_path):
 
 def test_a_new_adapter_changes_nothing():
     layer, x = torch.nn.Linear(5, 7), torch.randn(3, 5)
-    assert torch.equal(Adapter(layer, 2, torch.Generator(), trains_a=True)(x), layer(x))
+    assert torch.equal(Adapter(layer, 2, torch.Generator(), train_a=True)(x), layer(x))

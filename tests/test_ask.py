@@ -2,18 +2,17 @@
 
 import io
 import json
+import re
 
 import pytest
 import yaml
-from helpers import CASES, ROOT, lines, write_rows
+from helpers import CASES, lines, write_rows
 from sql_helpers import COUNT, contents, database, example, make_task
 from tiny import EOS
 
 import minigrpo
 from minigrpo import UserError, train
-from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.huggingface import load_model
-from minigrpo.run.alerts import power
+from minigrpo.sampler import GroupSampler
 
 NAMES = "SELECT id, name FROM products ORDER BY id"
 
@@ -42,7 +41,7 @@ def says(monkeypatch):
             prompts.extend(asked)
             return [[[*text.encode(), *[EOS] * (text[-1] != "…")] for text in next(left)] for _ in asked]
 
-        monkeypatch.setattr(FastSampler, "__call__", sample)
+        monkeypatch.setattr(GroupSampler, "__call__", sample)
         return prompts
 
     return script
@@ -106,34 +105,19 @@ def test_a_task_with_only_examples_of_its_own_lends_their_form(config, says):
     assert Own(config()).asked("Q").text == "S\n\nQ"
 
 
-def test_remembering_a_prompts_opening_changes_no_token(tiny):
-    plain, remembering = (FastSampler(load_model(tiny), [EOS], 8, 1.0, 512) for _ in range(2))
-    remembering.remember([1, 2, 3, 9, 9])
-    for prompt in ([1, 2, 3, 4], [1, 2, 3, 9, 9], [1, 2, 3, 9, 9], [1, 2], [7]):
-        assert remembering([prompt], 3, [0]) == plain([prompt], 3, [0])
-
-
 def test_retry_is_measured_apart_from_the_greedy_answer(commands, run, says, tmp_path):
     data = write_rows(tmp_path / "new.jsonl", [{"question": name, "query": COUNT} for name in "abcd"])
     says(*[["bad"], ["bad"], [COUNT], [NAMES], [COUNT] * 8, ["bad"] * 8] * 2)
     out = commands.eval(run, "--data", data, "--retry").out
-    assert "accuracy 25.0% -> 25.0% on 4 rows" in out and "with retry: 50.0% -> 50.0%" in out
+    assert "accuracy 25.0% -> 25.0% on 4 rows" in out and re.search(r"with_retry_accuracy +50.0% .* 50.0%", out)
 
 
-def test_a_schema_keeps_its_checks_but_a_stored_run_keeps_its_prompt(commands, tiny, tmp_path):
+def test_a_schema_keeps_its_checks(tmp_path):
     script = (
         "CREATE TABLE t (s TEXT CHECK (s IN ('a)', -- why\n 'it''s')), \"check\" INT); INSERT INTO t VALUES ('a)', 1)"
     )
-    db, run = database(tmp_path / "a.db", script), tmp_path / "run"
+    db = database(tmp_path / "a.db", script)
     assert "INT, CHECK (s IN ('a)', 'it''s')));" in example(make_task(db), query="SELECT s FROM t").text
-    data = write_rows(tmp_path / "rows.jsonl", [{"question": "?", "query": "SELECT s FROM t"}])
-    flags = ["--task", "sql", "--db", db, "--data", data, "--model", tiny, "--max-new-tokens", 1, "--eval-examples", 0]
-    commands.train(*flags, "--steps", 1, "--out", run, "--no-show-checks", "--no-continue-chats", "--lora-rank", 0)
-    released = yaml.safe_load((ROOT / "tests/released/2a8ad31/run/config.yaml").read_text())
-    record = yaml.safe_load((run / "config.yaml").read_text())
-    (run / "config.yaml").write_text(yaml.safe_dump({key: record[key] for key in released}))
-    assert commands.train("--resume", run, "--steps", 2).status == 0
-    assert "CHECK" not in lines(run / "samples.jsonl")[-1]["prompt"]
 
 
 def test_prompts_that_are_too_long_are_told_their_size_and_the_remedy(config, shop, tmp_path):
@@ -144,10 +128,9 @@ def test_prompts_that_are_too_long_are_told_their_size_and_the_remedy(config, sh
         example(make_task(shop, tables="ordres"), query=COUNT)
 
 
-def test_the_start_says_how_large_a_gain_the_held_out_rows_can_detect(config, capsys):
+def test_the_start_warns_of_too_few_held_out_rows(config, capsys):
     train(config(steps=1, eval_examples=2))
-    assert "warning: 2 held-out rows can detect no gain, however large" in capsys.readouterr().err
-    assert power(256) == "256 held-out rows can detect a gain of about 9 points or more"
+    assert "warning: 2 held-out rows cannot show a modest gain" in capsys.readouterr().err
 
 
 def test_the_model_card_has_the_base_the_prompt_and_the_figures_of_its_weights(commands, config, tiny):

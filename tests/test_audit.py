@@ -14,7 +14,7 @@ def shop_flags(tmp_path):
 def test_the_built_in_rewards_pass(commands, task):
     result = commands.eval("--task", task, "--audit")
     assert result.status == 0 and "passed" in result.out
-    assert all(kind in result.out for kind in ("right answers", "near misses", "echoed", "padded", "other rows"))
+    assert all(kind in result.out for kind in ("right answers", "near misses", "echoed", "best constant"))
 
 
 def test_an_honest_reward_passes_on_a_handful_of_rows(commands, shop_flags):

@@ -6,8 +6,8 @@ from naive import as_trees, separately
 from torch.nn.utils.rnn import pad_sequence
 
 from minigrpo import batch
-from minigrpo.backend.huggingface import load_model
 from minigrpo.batch import pack
+from minigrpo.huggingface import load_model
 
 CPU = torch.device("cpu")
 
@@ -24,7 +24,7 @@ def test_values_and_gradients_are_those_of_separate_sequences(tiny, budget, monk
     monkeypatch.setattr(batch, "HEAD_CHUNK", 7)
     model, (prompts, completions) = load_model(tiny), groups(budget)
     with monkeypatch.context() as short:
-        short.setattr("minigrpo.model.BLOCK", 5)
+        short.setattr("minigrpo.model.QUERY_BLOCK", 5)
         ours = pad_sequence(as_trees(model, prompts, completions, 0.7, budget))
     naive = pad_sequence([separately(model, p, c, 0.7) for p, c in zip(prompts, completions, strict=True)])
     torch.testing.assert_close(ours, naive, atol=1e-5, rtol=1e-5)

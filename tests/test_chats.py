@@ -8,14 +8,13 @@ from pathlib import Path
 import pyarrow
 import pytest
 import transformers
-import yaml
-from helpers import lines, outcome, recorded, write_rows
+from helpers import outcome, write_rows
 from pyarrow import parquet
 from tiny import TEMPLATE, write_tokenizer
 
 import minigrpo
 from minigrpo import Config, UserError, load_task, train
-from minigrpo.backend.tokenizer import Tokenizer
+from minigrpo.tokenizer import Tokenizer
 
 SHOWS_ALL = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.tool_calls | default('') | tojson }}{% endfor %}" + TEMPLATE
@@ -104,7 +103,7 @@ def test_tools_reach_the_template_as_in_transformers_and_a_null_that_was_typed_s
     (example,) = load_task(config).splits()["train"]
     theirs = transformers.AutoTokenizer.from_pretrained(config.model)
     wanted = theirs.apply_chat_template(row["prompt"], tools=row["tools"], add_generation_prompt=True)["input_ids"]
-    assert Tokenizer(Path(config.model), config).encode(example.messages, example.tools) == wanted
+    assert Tokenizer(Path(config.model)).encode(example.messages, example.tools) == wanted
 
 
 def test_tools_count_toward_a_prompts_length_and_a_template_that_ignores_them_is_named(job, tiny, capsys):
@@ -170,17 +169,3 @@ def test_a_question_gets_what_all_prompts_share_and_no_one_rows_turns(job):
     assert load_task(job(rows)).asked("Q") == wanted
     rows = [{"prompt": chat(("system", text), ("user", text))} for text in "abc"]
     assert load_task(job(rows)).asked("Q").text == "Q"
-
-
-def test_a_stored_run_keeps_its_prompts(commands, job, tiny, tmp_path):
-    model = write_tokenizer(shutil.copytree(tiny, tmp_path / "model"), SHOWS_ALL + "<think>")
-    rows = [{"prompt": whole(row), "tools": row["tools"]} for row in ROWS] + [{"prompt": ROWS[0]["prompt"]}]
-    then = {"tidy_chats": False, "last_message": "prompt"}
-    settings = then | {"model": model, "answer_opening": "So", "warm_start": 0, "holdout": 0, "prompts_per_step": 7}
-    run, straight = train(job(rows, **settings)), train(job(rows, **settings, steps=2))
-    (run / "config.yaml").write_text(yaml.safe_dump({k: v for k, v in recorded(run).items() if k not in then}))
-    assert commands.train("--resume", run, "--steps", 2).status == 0
-    assert learnt(run) == learnt(straight) and any(s["prompt"].endswith("a0") for s in lines(run / "samples.jsonl"))
-    setup = minigrpo.load(run).setup
-    prompt = setup.tokenizer.text(setup.encode(setup.asked("Q")))
-    assert prompt.startswith("null") and prompt.endswith("<think>So")

@@ -22,7 +22,7 @@ def help_of(command, capsys):
 
 def test_help_begins_with_the_ten_common_flags_and_lists_every_setting(capsys):
     text, flags = help_of(train_command, capsys)
-    common = "task model data db reward steps lora-rank learning-rate rollouts-per-prompt out"
+    common = "task model data db reward recipe steps lora-rank learning-rate out"
     assert flags[:12] == ["--config", "--resume", *(f"--{name}" for name in common.split())]
     assert {f"--{field.name.replace('_', '-')}" for field in fields(Config)} == set(flags[2:])
     assert all(form in text for form in ("--steps N", "--beta X", "--data FILE", "--precision bf16|fp32"))
@@ -30,7 +30,7 @@ def test_help_begins_with_the_ten_common_flags_and_lists_every_setting(capsys):
 
 def test_the_help_of_eval_leaves_out_what_only_training_uses(capsys):
     text, flags = help_of(eval_command, capsys)
-    assert {"--ask", "--data", "--samples"} < set(flags) and "learning" not in text and "--steps" not in text
+    assert {"--ask", "--data", "--samples"} < set(flags) and "--learning-rate" not in text and "--steps" not in text
 
 
 @pytest.mark.parametrize(
@@ -54,12 +54,16 @@ def test_the_help_of_eval_leaves_out_what_only_training_uses(capsys):
         ("--config typo.yaml", "typo.yaml: unknown setting 'learning_rat'; did you mean 'learning_rate'"),
         ("--config twice.yaml", "twice.yaml is not valid YAML: line 4 repeats the key 'design'"),
         ("--config respelt.yaml", "respelt.yaml sets lora_rank twice, the second time as 'lora-rank'"),
+        ("--config switch.yaml", "switch.yaml: `tidy_chats` only restored an earlier release's behaviour"),
+        ("--task sql --no-show-checks", "delete that line or flag"),
+        ("--task sql --reward siblings=false", "`siblings` only restored"),
         ("--resume .", "not a run folder"),
     ],
 )
 def test_a_mistake_ends_with_status_2_and_one_line(commands, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.yaml").write_text("task: sql\nlearning_rat: 1e-6\n")
+    (tmp_path / "switch.yaml").write_text("task: sql\ntidy_chats: false\n")
     (tmp_path / "peer.yaml").write_text("task: sql\nmax_completion_length: 9\n")
     (tmp_path / "twice.yaml").write_text("task: sql\nreward:\n  design: sparse\n  design: partial\nmodel: .\n")
     (tmp_path / "respelt.yaml").write_text("task: sql\nlora_rank: 8\nlora-rank: 4\nmodel: .\n")
@@ -86,3 +90,20 @@ def test_scoring_text_does_not_load_torch():
     code = "import sys; from minigrpo.cli import eval_command as run; sys.exit(run() or 'torch' in sys.modules)"
     flags = ["--task", "json", "--rescore", "--data", CASES / "tickets.jsonl"]
     assert subprocess.run([sys.executable, "-c", code, *flags], cwd=ROOT, capture_output=True).returncode == 0
+
+
+def test_help_shows_the_values_that_a_run_would_get(capsys):
+    def shown(*flags):
+        text = " ".join(help_of(lambda help: train_command([*flags, *help]), capsys)[0].split())
+        return dict(re.findall(r"(--[\w-]+) [NX] .*?\(default: (.*?)\)", text))
+
+    assert shown()["--steps"] == "100; sql: 64" and shown()["--learning-rate"] == "0.00012; json: 0.0002"
+    assert shown("--task", "sql")["--steps"] == "64" and shown("--task", "sql", "--recipe", "paper")["--beta"] == "0.04"
+
+
+def test_a_users_own_train_py_is_never_taken_for_ours(tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit('the wrong file')")
+    code = f"import sys; sys.path.append({str(ROOT)!r}); import minigrpo; print(minigrpo.train.__code__.co_filename)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == str(
+        ROOT / "train.py"
+    )

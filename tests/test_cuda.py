@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import lines, write_rows
+from helpers import lines, recorded, write_rows
 from naive import cuda
 from pretend_cuda import pretend_cuda
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from minigrpo import model, train
-from minigrpo.backend import fast_sampler, huggingface
+from minigrpo import huggingface, model, train
 from minigrpo.sampler import GroupSampler
+from minigrpo.trainer import Trainer
 
 
 @pytest.fixture(params=["pretended", pytest.param("cuda", marks=cuda)])
@@ -74,7 +74,7 @@ def test_a_compiled_step_writes_into_the_cache_and_not_into_a_view_that_is_copie
     def extend(entries, new):
         return model.Cache(entries, torch.arange(2), layer=1).extend(new, new, 2)
 
-    graph = make_fx(torch.func.functionalize(extend))(torch.zeros(3, 2, 1, 1, 8, 4), torch.ones(1, 1, 2, 4))
+    graph = make_fx(torch.func.functionalize(extend))(torch.zeros(1, 3, 2, 1, 8, 4), torch.ones(1, 1, 2, 4))
     assert "index_put" in graph.code and "_scatter" not in graph.code
 
 
@@ -86,22 +86,22 @@ def left_on_the_host(monkeypatch):
         loaded.frequencies = loaded.frequencies.cpu()
         return loaded
 
-    monkeypatch.setattr("minigrpo.run.grpo_stage.load_model", forgetful)
+    monkeypatch.setattr("minigrpo.run.train.load_model", forgetful)
 
 
 def read_back_in_the_graph(monkeypatch):
     step = GroupSampler.step
-    monkeypatch.setattr(GroupSampler, "step", lambda self, state, slots: step(self, state, slots + 0 * int(state.time)))
+    monkeypatch.setattr(GroupSampler, "step", lambda *given, **more: int(given[1].length) * 0 or step(*given, **more))
 
 
 def rebound_in_the_graph(monkeypatch):
-    draw = GroupSampler.draw
+    append = GroupSampler.append_tokens
 
-    def rebinding(self, state, hidden):
-        state.token = state.token.clone()
-        draw(self, state, hidden)
+    def rebinding(self, state, *arguments, **options):
+        state.length = state.length.clone()
+        append(self, state, *arguments, **options)
 
-    monkeypatch.setattr(fast_sampler.FastSampler, "draw", rebinding)
+    monkeypatch.setattr(GroupSampler, "append_tokens", rebinding)
 
 
 @pytest.mark.parametrize("plant", [left_on_the_host, read_back_in_the_graph, rebound_in_the_graph])
@@ -119,7 +119,7 @@ def test_a_gpu_run_evaluates_and_resumes_on_a_cpu_with_no_flag(small, commands, 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     assert "on 12 rows" in commands.eval(run).out
     result = commands.train("--resume", run, "--steps", 2)
-    assert result.status == 0 and "--token-budget 640" in result.err
+    assert result.status == 0 and recorded(run)["token_budget"] == 640
 
 
 def test_the_gpu_benchmarks_checks_pass_on_the_pretended_gpu(tiny):
@@ -128,3 +128,20 @@ def test_the_gpu_benchmarks_checks_pass_on_the_pretended_gpu(tiny):
     with pretend_cuda() as gpu:
         assert graph_agrees(tiny, "cuda", (8, 4)) and gpu.graphs > 0
     assert learns("cpu")
+
+
+def test_a_gpu_that_runs_out_of_memory_halves_the_token_budget_and_learns_the_same(
+    small, tmp_path, monkeypatch, capsys
+):
+    forward, failures = Trainer.forward, iter([False, True])
+
+    def short_of_memory(self, part):  # one micro-batch has left its gradient by then
+        if next(failures, False):
+            raise torch.OutOfMemoryError
+        return forward(self, part)
+
+    settings = {"device": "cpu", "steps": 1, "token_budget": 512, "rollouts_per_prompt": 64}
+    (usual,) = lines(train(small(**settings, out=tmp_path / "usual")) / "metrics.jsonl")
+    monkeypatch.setattr(Trainer, "forward", short_of_memory)
+    (line,) = lines(train(small(**settings)) / "metrics.jsonl")
+    assert "--token-budget 256" in capsys.readouterr().err and line["grad_norm"] == pytest.approx(usual["grad_norm"])

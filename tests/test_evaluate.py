@@ -107,7 +107,6 @@ def test_the_general_set_has_200_items_which_no_stock_answer_passes():
         (lambda n: {"top_answer_share": 0.9}, "one answer is taking over"),
         (lambda n: {"cut_off_share": 0.7}, "cut off"),
         (lambda n: {"kl": n / 10}, "running away"),
-        (lambda n: {"eval_accuracy": 0.5}, "held-out accuracy is not"),
     ],
 )
 def test_each_symptom_has_its_own_warning(symptom, warning):

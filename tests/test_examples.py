@@ -11,9 +11,11 @@ from helpers import ROOT, lines
 from naive import flat_gradient
 from tiny import EOS
 
-from examples import plain_grpo, serve, trl_rewards
-from minigrpo import Example, Score, train
-from minigrpo.backend.fast_sampler import FastSampler
+from examples import core_only, plain_grpo, serve, trl_rewards
+from minigrpo import Config, Example, Score, train
+from minigrpo.run import checkpoint
+from minigrpo.sampler import GroupSampler
+from minigrpo.task.functions import RewardFunctions
 from minigrpo.trainer import Group
 
 COMMANDS = [
@@ -47,7 +49,7 @@ def test_serving_gives_a_valid_answer_or_none(config, monkeypatch):
     assert label("Help.") is None
     valid = json.dumps({"action": "reply", "category": "billing", "priority": 2})
     answers = iter([["Sure!"], [valid.replace("2", "9"), valid]])
-    monkeypatch.setattr(FastSampler, "__call__", lambda *_: [[[*text.encode(), EOS] for text in next(answers)]])
+    monkeypatch.setattr(GroupSampler, "__call__", lambda *_: [[[*text.encode(), EOS] for text in next(answers)]])
     assert label("Help.") == valid
 
 
@@ -77,14 +79,14 @@ def test_the_plain_page_has_the_trainers_loss_and_gradient(trainer):
         plain_grpo.log_probs(causal(m), prompts, completions).detach() for m in (loop.policy, loop.reference)
     )
 
-    def compare_and_step(step=loop.optimizer.rule.step):
+    def compare_and_step(step=loop.optimizer.inner.step):
         policy = plain_grpo.log_probs(causal(loop.policy), prompts, completions)
         ours.append(plain_grpo.loss(policy, old, reference, plain_grpo.normalise(rewards), mask))
         theirs = torch.cat([g.flatten() for g in loop.optimizer.gradients])
         torch.testing.assert_close(flat_gradient(ours[-1], loop.policy), theirs, atol=1e-6, rtol=1e-4)
         step()
 
-    loop.optimizer.rule.step, loop.collect = compare_and_step, lambda *_: groups
+    loop.optimizer.inner.step, loop.sample = compare_and_step, lambda *_: groups
     metrics = next(loop.steps()).metrics
     assert metrics["clip_fraction"] > 0 and metrics["kl"] > 0
     assert metrics["loss"] == pytest.approx(torch.stack(ours).mean().item(), abs=1e-6)
@@ -94,3 +96,17 @@ def test_the_plain_page_learns_its_task():
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / "plain_grpo.py"], text=True)
     before, after = map(int, re.findall(r"(\d+)% right", printed))
     assert before < 5 and after > 60
+
+
+def test_the_core_alone_gives_the_weights_of_a_default_run(tiny, tmp_path):
+    def reward(text):
+        return sum(map(ord, text)) % 5
+
+    rows = [{"prompt": [{"role": "user", "content": question}]} for question in core_only.QUESTIONS]
+    machine = {"model": tiny, "device": "cpu", "precision": "fp32", "out": tmp_path, "eval_examples": 0}
+    config = Config(data=rows, holdout=0, steps=4, max_new_tokens=24, **machine)
+    task = RewardFunctions(config, lambda completions: [reward(c[0]["content"]) for c in completions])
+    theirs = checkpoint.weights(train(config, task))
+    ours = dict(core_only.train(str(tiny), core_only.QUESTIONS, reward, steps=4).named_parameters())
+    assert all(torch.equal(ours[name], weight) and weight.any() for name, weight in theirs.items()) and theirs
+    assert (ROOT / "examples" / "core_only.py").read_text().count("\n") < 60

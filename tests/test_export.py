@@ -14,11 +14,11 @@ from sql_helpers import COUNT, database
 from tiny import END, EOS, TEMPLATE, TURN, write_tokenizer
 
 import minigrpo
-from minigrpo import Config, train
-from minigrpo.backend.adapters import merged
-from minigrpo.backend.huggingface import stored_weights
-from minigrpo.backend.tokenizer import Tokenizer
-from minigrpo.run.checkpoint import stored
+from minigrpo import train
+from minigrpo.backend.export import merged
+from minigrpo.huggingface import stored_weights
+from minigrpo.run import checkpoint
+from minigrpo.tokenizer import Tokenizer
 
 MARK = "zq7marker"
 OWN_TASK = """
@@ -180,7 +180,7 @@ def test_a_plain_prompt_gets_no_template_elsewhere_either(config, tmp_path):
     (tmp_path / "my.py").write_text(LENGTH)
     run = train(config(task=None, reward=f"{tmp_path}/my.py:length", data=[{"prompt": "p"}], answer_opening="="))
     assert by_the_card(run, YOUR_PROMPT="1+1")["prompt"]["input_ids"].tolist() == [[256, *b"1+1="]]
-    assert TURN in Tokenizer(run / "model", Config()).encode([{"role": "user", "content": "?"}])
+    assert TURN in Tokenizer(run / "model").encode([{"role": "user", "content": "?"}])
 
 
 def test_the_card_shows_where_the_rows_own_turns_go(config, tmp_path):
@@ -222,7 +222,7 @@ def test_as_the_model_of_another_run_an_export_brings_only_its_weights(config, t
 )
 def test_merged_weights_are_rounded_only_where_that_keeps_what_was_learnt(config, tiny, settings, dtype):
     run = train(config(**settings))
-    weights = dict(stored(run, "weight/"))
+    weights = checkpoint.weights(run)
     exact = stored_weights(merged(weights, tiny) if "lora_rank" in settings else weights, tiny)
     wanted = {name: weight.to(dtype) for name, weight in exact.items()}
     torch.testing.assert_close(load_file(run / "model" / "model.safetensors"), wanted, atol=0, rtol=0)

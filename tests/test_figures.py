@@ -10,14 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import lines, outcome, recorded, write_rows
+from helpers import TOY, lines, outcome, recorded, write_rows
 from sql_helpers import database
 
-from minigrpo import Config, Score, UserError, load_task, train
+from minigrpo import Config, UserError, load_task, train
 from minigrpo.backend import files
-from minigrpo.evidence.comparison import change
-from minigrpo.evidence.tables import verdict
-from minigrpo.run import prepare, stepping
+from minigrpo.run import prepare
+from minigrpo.run.run import Run
 from minigrpo.task.functions import RewardFunctions
 
 TABLE = "CREATE TABLE t (x); INSERT INTO t VALUES (1), (2);"
@@ -90,8 +89,6 @@ def test_a_run_whose_release_took_other_rows_for_copies_keeps_its_split(commands
     if change == "none":
         assert commands.train("--resume", run, "--steps", 3).status == 0
         assert outcome(run)[::2] == outcome(straight)[::2] and places(run / "answers.jsonl") == held
-        left_out = [[line["split"] for line in lines(folder / "left_out.jsonl")] for folder in (run, straight)]
-        assert left_out[0] == left_out[1] and "train" in left_out[0]
 
 
 def test_near_copies_in_eval_data_are_counted(capsys):
@@ -107,7 +104,7 @@ def test_a_figure_belongs_to_the_weights_that_were_saved_last(commands, config, 
     settings = {"eval_examples": 12, "lora_rank": rank, "learning_rate": 0.03}
     whole, run = train(config(out=tmp_path / "whole", **settings)), train(config(steps=1, **settings))
     with monkeypatch.context() as killed:
-        killed.setattr(stepping.Loop, "save_and_export", lambda _: exit(9))
+        killed.setattr(Run, "save_and_export", lambda _: exit(9))
         with pytest.raises(SystemExit):
             commands.train("--resume", run, "--steps", 4, "--save-every", 1)
     card = run / "model" / "README.md"
@@ -125,7 +122,7 @@ def test_a_step_that_skips_every_group_logs_no_entropy_or_kl(config):
     assert not {"entropy", "kl", "clip_fraction"} & {key for line in lines(run / "metrics.jsonl") for key in line}
 
 
-def test_a_logged_mean_gets_an_interval_from_the_rows_and_a_logged_count_none(config):
+def test_a_logged_mean_or_count_gets_no_interval(config):
     def reward(completions, n, log_metric):
         log_metric("mean", sum(n) / len(n))
         log_metric("count", sum(n))
@@ -134,15 +131,7 @@ def test_a_logged_mean_gets_an_interval_from_the_rows_and_a_logged_count_none(co
     rows = [{"prompt": f"row {n}", "n": n * n % 7} for n in range(40)]
     config = config(task=None, data=rows[:2], eval_data=rows, steps=1, eval_examples=40, max_new_tokens=1)
     figures = json.loads((train(config, RewardFunctions(config, reward)) / "eval.json").read_text())["splits"]["test"]
-    low, high = figures["intervals"]["after"]["mean"]
-    assert low < figures["after"]["mean"] < high and 0.5 < high - low < 1.5  # row by row it would be 0.9 wide
-    assert "count" not in figures["intervals"]["after"]
-
-
-def test_within_noise_says_what_it_means_beside_an_interval_that_excludes_0():
-    before, after = [Score(0, "wrong")] * 50, [Score(1, "correct")] * 5 + [Score(0, "wrong")] * 45
-    assert "within noise by the count of rows" in verdict(change(before, after))
-    assert "within noise. " in verdict(change(before[3:], after[3:]))
+    assert {"mean", "count"} <= figures["after"].keys() - figures["intervals"]["after"].keys()
 
 
 def test_an_option_that_cannot_act_says_so(commands, tiny, tmp_path):
@@ -154,8 +143,8 @@ def test_an_option_that_cannot_act_says_so(commands, tiny, tmp_path):
     assert "design=partial cannot act: no row is judged" in said and "steps_per_unit=5 cannot act" in said
     assert said.count("cannot act") == 2  # with no reference, a relative cost compares siblings
     small = ["--model", tiny, "--steps", 1, "--max-new-tokens", 1, "--eval-examples", 0, "--out", tmp_path / "run"]
-    said = commands.train(*flags, *small, "--samples", 4).err
-    assert "design=partial cannot act" in said and "--samples cannot act" in said
+    said = commands.train(*flags, *small).err
+    assert "design=partial cannot act" in said
 
 
 def test_a_resume_is_refused_when_rows_have_changed_only_in_the_wal_file(commands, config, tmp_path):
@@ -209,7 +198,7 @@ def test_another_number_of_processes_is_told_what_will_differ(commands, config):
     inputs = train(config(steps=1)) / "checkpoint" / "inputs.json"
     inputs.write_text(inputs.read_text().replace('"processes": 1', '"processes": 2'))
     result = commands.train("--resume", inputs.parent.parent, "--steps", 2)
-    assert result.status == 0 and "was 2, and is now 1" in result.err
+    assert result.status == 0 and "number of processes was 2" in result.err
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
@@ -226,3 +215,23 @@ def test_a_prompt_that_is_too_long_is_given_its_true_size(config, length, size):
     config = config(task=None, data=[{"prompt": "\1" * length}], max_prompt_tokens=9)
     with pytest.raises(UserError, match=f"too long: {size}, over the limit of 9"):
         train(config, RewardFunctions(config, lambda completions: [0]))
+
+
+def test_a_run_whose_rows_share_one_prompt_keeps_its_split(commands, config):
+    run = train(config(data=[{"prompt": "the same", "n": n} for n in range(20)], steps=1))
+    assert (
+        "train: 18 rows" in commands.train("--resume", run, "--steps", 2).err and "on 2 rows" in commands.eval(run).out
+    )
+
+
+def test_sampled_rows_are_flagged_even_without_the_checkpoint(commands, config, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"row {n}"} for n in range(20)])
+    shutil.rmtree((run := train(config(data=data, steps=1))) / "checkpoint")
+    assert "NOT HELD OUT: 4 of them" in commands.eval(run, "--data", data).out
+
+
+def test_a_resume_is_refused_when_an_edited_task_has_other_rows(commands, config, tmp_path):
+    task = Path(shutil.copy(TOY, tmp_path / "edited.py"))
+    run = train(config(task=task, steps=1))
+    task.write_text(task.read_text().replace('"train": 22', '"train": 23'))
+    assert "training prompts has changed" in commands.train("--resume", run, "--steps", 2).err

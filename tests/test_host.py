@@ -6,28 +6,25 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import CASES, lines, write_rows
-from naive import PROMPTS
+from naive import PROMPTS, sampled_one_by_one, sampler_of
 from pretend_cuda import pretend_cuda
 from tiny import EOS, write_model
 
 import minigrpo
 from examples import sql_retry
-from minigrpo import Config, UserError, train
-from minigrpo.backend import graphs
-from minigrpo.backend.adapters import adapted
+from minigrpo import UserError, cuda, train
+from minigrpo.adapters import with_adapters
 from minigrpo.backend.device import choose_device
-from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.huggingface import load_model
-from minigrpo.backend.tokenizer import Tokenizer
-from minigrpo.sampler import GroupSampler
+from minigrpo.huggingface import load_model
+from minigrpo.tokenizer import Tokenizer
 from minigrpo.trainer import sample_and_score
 
 
 @pytest.fixture
 def shapes(monkeypatch):
     """Every shape that is recorded."""
-    made, recorded = [], graphs.recorded
-    monkeypatch.setattr(graphs, "recorded", lambda *given: made.append(given[1].owner.shape) or recorded(*given))
+    made, record = [], cuda.Graphs.record
+    monkeypatch.setattr(cuda.Graphs, "record", lambda *given: made.append(given[2].visible.shape) or record(*given))
     return made
 
 
@@ -56,35 +53,34 @@ def test_the_pretended_gpu_counts_each_kind_of_wait():
 def test_a_decode_step_with_adapters_is_under_900_operations_at_the_default_depth(tmp_path):
     folder = write_model(tmp_path / "deep", num_hidden_layers=28)
     with pretend_cuda() as gpu:
-        model = adapted(load_model(folder, "cuda").requires_grad_(False), 2)
-        FastSampler(model, [EOS], 2, 1.0, 64)([[1]], 1, [0])
+        model = with_adapters(load_model(folder, "cuda").requires_grad_(False), 2)
+        sampler_of(model, [EOS], 2, 1.0, 64)([[1]], 1, [0])
     assert 28 * 10 < gpu.operations_in_graph < 900
 
 
-def test_padded_rows_shorter_graphs_and_a_new_temperature_draw_what_the_plain_sampler_draws(tiny, shapes):
+def test_padded_rows_shorter_graphs_and_a_new_temperature_draw_what_a_naive_loop_draws(tiny, shapes):
     calls = [(PROMPTS, 4, 1.0), (PROMPTS[:2], 4, 1.0), (PROMPTS[:2], 4, 0.3), (PROMPTS[2:], 4, 1.0), (PROMPTS, 1, 0.0)]
-    plain = GroupSampler(load_model(tiny), [EOS, 7], 20, 1.0, 64)
-    wanted = [replace(plain, temperature=t)(prompts, rollouts, [1]) for prompts, rollouts, t in calls]
+    wanted = [sampled_one_by_one(load_model(tiny), *call[:2], [1], [EOS, 7], 20, call[2]) for call in calls]
     with pretend_cuda() as gpu:
-        fast = FastSampler(load_model(tiny, "cuda"), [EOS, 7], 20, 1.0, 64)
+        fast = sampler_of(load_model(tiny, "cuda"), [EOS, 7], 20, 1.0, 64)
         assert [replace(fast, temperature=t)(prompts, rollouts, [1]) for prompts, rollouts, t in calls] == wanted
-    assert len(shapes) == 3 and gpu.graphs == 3 * graphs.LENGTHS
+    assert len(shapes) == 3 and gpu.graphs == 3 * cuda.LENGTHS
 
 
 def test_only_a_few_shapes_are_kept_and_the_one_in_use_stays(tiny, shapes):
     with pretend_cuda():
-        fast = FastSampler(load_model(tiny, "cuda"), [EOS], 1, 1.0, 64)
+        fast = sampler_of(load_model(tiny, "cuda"), [EOS], 1, 1.0, 64)
         for rollouts in range(2, 8):
             fast([[1]], 1, [0]), fast([[1]], rollouts, [0])
-    assert len(shapes) == 7 and len(fast.graphs.shapes) == graphs.KEPT
+    assert len(shapes) == 7 and len(fast.graphs.recordings) == cuda.KEPT
 
 
 def test_long_prompts_get_no_spare_rows_and_an_outgrown_shape_is_dropped(tiny):
     with pretend_cuda():
-        fast = FastSampler(load_model(tiny, "cuda"), [EOS], 1, 1.0, 64)
+        fast = sampler_of(load_model(tiny, "cuda"), [EOS], 1, 1.0, 64)
         for groups in (1, 2, 3):
             fast([[1] * 100] * groups, 1, [0])
-            assert [len(shape.state.token) for shape in fast.graphs.shapes] == [groups]
+            assert [shape.groups for shape in fast.graphs.recordings] == [groups]
 
 
 def test_ten_steps_of_retries_record_three_shapes_at_most_and_twenty_questions_two(config, tmp_path, shapes):
@@ -109,10 +105,11 @@ def test_ten_steps_of_retries_record_three_shapes_at_most_and_twenty_questions_t
 
 @pytest.mark.parametrize("stop", ["``", "a ", " ", "é"])
 def test_a_stop_text_is_found_wherever_decoding_would_find_it(tiny, stop):
-    tokenizer, rng = Tokenizer(tiny, Config(stop_text=stop)), random.Random(0)
-    completions = [rng.choices([*"`a bcdé".encode(), EOS, 270], k=5) for _ in range(500)]
+    tokenizer, rng = Tokenizer(tiny, stop_text=stop), random.Random(0)
+    completions = [rng.choices([*"`a bcdé".encode(), 270], k=5) for _ in range(500)]
     wanted = [next((n for n in range(6) if stop in tokenizer.decode(ids[:n])), 0) for ids in completions]
-    assert list(map(tokenizer.stop_length, completions)) == wanted and any(wanted)
+    found = [next((n for n in range(1, 6) if tokenizer.ended(ids[:n])), 0) for ids in completions]
+    assert found == wanted and any(wanted)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, lines, outcome
 
 from examples import maxrl
-from minigrpo.backend.optimizer import Optimizer
+from minigrpo.optimizer import Optimizer
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "examples").glob("*.py") if "train_command(" in path.read_text())
 FLAGS = {"replay": ["--delay", 1]}

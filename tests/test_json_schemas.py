@@ -163,11 +163,11 @@ def test_a_label_is_never_shown_as_the_text(task_for, tmp_path):
         task.read(write_rows(tmp_path / "a.jsonl", [{"text": "the label"}]))
 
 
-def test_the_start_says_which_fields_have_labels_and_names_a_near_miss(commands, tmp_path):
+def test_the_start_says_which_fields_have_labels_and_which_columns_are_not_read(commands, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [{"ticket": "Help.", "category": "billing", "prio": 2, "id": 1}])
     said = commands.eval("--task", "json", "--data", data, "--audit").err
-    assert "category in 1 of 1 rows, priority in none" in said and said.count("warning") == 1
-    assert "'prio' is not read. If it holds labels, name it 'priority'" in said
+    assert "category in 1 of 1 rows, priority in none" in said
+    assert "columns that are not read: id, prio" in said
 
 
 @pytest.mark.parametrize(

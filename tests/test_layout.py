@@ -8,11 +8,12 @@ import pytest
 import torch
 from helpers import ROOT, TOY, python
 
-from minigrpo.backend import device, products
+from minigrpo import cpu
+from minigrpo.backend import device
 
 PACKAGE = ROOT / "minigrpo"
-# Each may import only those before it.
-LAYERS = "rewards errors config task model batch sampler grpo backend trainer evidence run cli".split()  # noqa: SIM905
+WORKBENCH = ["config", "task", "backend", "evidence", "run", "cli"]  # each may import the core, and those before it
+CORE = [path.stem for path in PACKAGE.glob("*.py") if path.stem not in (*WORKBENCH, "__init__")]
 
 
 def imports():
@@ -20,7 +21,9 @@ def imports():
     paths = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in PACKAGE.rglob("*.py")}
     graph = {name.removesuffix(".__init__"): set() for name in paths}
     for name, path in paths.items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.level:
                 source = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
                 members = (f"{source}.{alias.name}" for alias in node.names)
@@ -35,7 +38,27 @@ def test_imports_run_one_way():
     for module, sources in graph.items():
         for source in sources:
             assert source in graph, module
-            assert LAYERS.index(source.split(".")[1]) <= LAYERS.index(module.split(".")[1]), (module, source)
+            assert layer(source) <= layer(module), (module, source)
+
+
+def layer(module):
+    name = module.split(".")[1]
+    return -1 if name in CORE else WORKBENCH.index(name)
+
+
+ONLY_THE_CORE = """
+import importlib, pathlib, sys
+for name in sys.argv[1:]:
+    importlib.import_module(f"minigrpo.{name}")
+files = [pathlib.Path(module.__file__) for name, module in sys.modules.items() if name.startswith("minigrpo")]
+assert {file.parent.name for file in files} == {"minigrpo"}
+assert {file.stem for file in files} == {"__init__", *sys.argv[1:]}
+"""
+
+
+def test_the_core_loads_no_file_from_a_folder_and_neither_config_nor_cli():
+    assert "trainer" in CORE
+    python(ONLY_THE_CORE, *CORE)
 
 
 GUEST = """
@@ -52,7 +75,7 @@ minigrpo.train(minigrpo.Config(task=sys.argv[1], model=sys.argv[2], out=sys.argv
 assert dict(os.environ) == before and "mallopt" not in looked_up
 
 minigrpo.cli.eval_command([sys.argv[3], "--eval-examples", "1"])
-assert "THP_MEM_ALLOC_ENABLE" in os.environ and ("mallopt" in looked_up) == minigrpo.backend.allocator.GLIBC
+assert "THP_MEM_ALLOC_ENABLE" in os.environ and ("mallopt" in looked_up) == minigrpo.cpu.GLIBC
 """
 
 
@@ -69,5 +92,5 @@ def test_without_torchs_private_functions_a_step_is_the_same(trainer, monkeypatc
         for name in ("get_capabilities", "_is_avx2_supported", "_is_avx512_bf16_supported"):
             monkeypatch.delattr(torch.cpu, name, raising=False)
         assert device.best_precision(torch.device("cpu")) == "fp32"
-    assert not products.can_prepack(torch.ones(2, 2))
+    assert not cpu.can_prepack(torch.ones(2, 2))
     assert next(trainer().steps()).groups == usual.groups

@@ -4,13 +4,14 @@ import pytest
 import torch
 import transformers
 from kinds import KINDS, LLAMA3, edited, theirs
+from naive import sampler_of
 from safetensors.torch import load_file, save_file
 from tiny import EOS
 
 from minigrpo import Config, UserError
-from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.huggingface import load_model, locate, read_architecture, save_model
-from minigrpo.backend.tokenizer import Tokenizer
+from minigrpo.backend.export import save_model
+from minigrpo.huggingface import load_model, locate, read_architecture
+from minigrpo.tokenizer import Tokenizer
 
 CHATS = [
     [{"role": "user", "content": "Write a query that counts the 12 orders of Zoë in 2024."}],
@@ -28,10 +29,10 @@ def logits(model, ids):
 @torch.no_grad()
 def assert_same_as_transformers(folder):
     model, reference = load_model(folder), theirs(folder)
-    tokenizer, their_tokenizer = Tokenizer(folder, Config()), transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, their_tokenizer = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer.encode(chat) for chat in CHATS]
     assert prompts == [their_tokenizer.apply_chat_template(c, add_generation_prompt=True)["input_ids"] for c in CHATS]
-    greedy = FastSampler(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
+    greedy = sampler_of(model, tokenizer.stop_ids, 16, 0.0, 512)(prompts, 1, [0])
     for ids, (completion,) in zip(prompts, greedy, strict=True):
         torch.testing.assert_close(logits(model, ids), reference(torch.tensor([ids])).logits, atol=1e-3, rtol=0)
         options = {
@@ -71,7 +72,7 @@ def test_transformers_loads_an_export_with_its_head_scalars_and_template(folders
     model = load_model(folders / kind)
     weights = {name: weight.detach().mul_(1.1) for name, weight in model.named_parameters()}
     save_model(weights, folders / kind, tmp_path / "export")
-    ids = Tokenizer(folders / kind, Config()).encode(CHATS[0])
+    ids = Tokenizer(folders / kind).encode(CHATS[0])
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
     assert exported.apply_chat_template(CHATS[0], add_generation_prompt=True)["input_ids"] == ids
     loaded = theirs(tmp_path / "export")(torch.tensor([ids])).logits
@@ -94,8 +95,8 @@ def test_a_stored_head_is_used_and_exported_when_it_is_not_the_tied_embedding(ti
 
 
 def test_only_the_default_model_is_pinned_and_a_given_revision_wins(monkeypatch):
-    monkeypatch.setattr("minigrpo.backend.huggingface.snapshot_download", lambda model, revision, **_: str(revision))
-    monkeypatch.setattr("minigrpo.backend.huggingface.read_architecture", lambda folder: None)
+    monkeypatch.setattr("minigrpo.huggingface.snapshot_download", lambda model, revision, **_: str(revision))
+    monkeypatch.setattr("minigrpo.huggingface.read_architecture", lambda folder: None)
     assert len(locate(Config.model).name) == 40
     assert (locate(Config.model, "main").name, locate("some/other").name) == ("main", "None")
 

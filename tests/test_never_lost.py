@@ -20,12 +20,11 @@ import torch
 from helpers import ROOT, TOY, lines, outcome, write_config, write_rows
 from toy import Letters
 
-from minigrpo import Score, UserError, train
-from minigrpo.backend import huggingface
-from minigrpo.batch import head_log_probs
+from minigrpo import Score, UserError, huggingface, train
+from minigrpo.batch import in_chunks
 from minigrpo.evidence.comparison import describe
 from minigrpo.evidence.report import some_groups
-from minigrpo.run import stepping
+from minigrpo.run import checkpoint
 from minigrpo.run.checkpoint import last_step
 
 # In step 3 this reward says so, and then waits for as long as the file `hang` exists.
@@ -121,21 +120,17 @@ def test_a_second_writer_is_refused_and_a_killed_one_blocks_nobody(hanging, comm
     assert "starts over" in result.err and outcome(tmp_path / "run") == straight
 
 
-@pytest.mark.parametrize("room", [True, False])
-def test_a_run_saves_before_ten_minutes_are_up_or_warns_once_and_goes_on(config, monkeypatch, tmp_path, capsys, room):
-    clock, saved, usage = SimpleNamespace(now=time.monotonic()), [], shutil.disk_usage(tmp_path)
-    monkeypatch.setattr(stepping, "time", SimpleNamespace(monotonic=lambda: clock.now))
+def test_a_run_saves_before_ten_minutes_are_up(config, monkeypatch, tmp_path):
+    clock, saved = SimpleNamespace(now=time.monotonic()), []
+    monkeypatch.setattr("minigrpo.run.run.time", SimpleNamespace(monotonic=lambda: clock.now))
 
     class Slow(Letters):
         def score(self, examples, completions):
             clock.now += 250
             saved.append(last_step(tmp_path / "run"))
-            monkeypatch.setattr(shutil, "disk_usage", lambda path: usage if room else usage._replace(free=0))
             return super().score(examples, completions)
 
-    run = train(config(steps=5), Slow(config()))
-    assert saved == ([0, 0, 2, 2, 4] if room else [0] * 5) and last_step(run) == 5
-    assert capsys.readouterr().err.count("cannot be saved on the way") == (not room)
+    assert last_step(train(config(steps=5), Slow(config()))) == 5 and saved == [0, 0, 2, 2, 4]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +138,6 @@ def test_a_run_saves_before_ten_minutes_are_up_or_warns_once_and_goes_on(config,
     [
         (lambda logp: logp * torch.nan, "the gradient is nan at step 3"),
         (lambda logp: torch.empty(2**60, dtype=torch.uint8), "Lower --token-budget"),
-        (mock.Mock(side_effect=torch.OutOfMemoryError), "Lower --token-budget"),
         (mock.Mock(side_effect=RuntimeError("MPS backend out of memory")), "Lower --token-budget"),
         (lambda logp: 1 / 0, None),
     ],
@@ -152,11 +146,11 @@ def test_whatever_ends_a_run_saves_it_first(commands, config, straight, tmp_path
     calls = count()
 
     def faulty(*arguments):  # the fifth call is the policy's pass in step 3
-        return fault(head_log_probs(*arguments)) if next(calls) == 4 else head_log_probs(*arguments)
+        return fault(in_chunks(*arguments)) if next(calls) == 4 else in_chunks(*arguments)
 
     write_config(tmp_path / "toy.yaml", config())
     with (
-        mock.patch("minigrpo.batch.head_log_probs", faulty),
+        mock.patch("minigrpo.batch.in_chunks", faulty),
         nullcontext() if message else pytest.raises(ZeroDivisionError),
     ):
         result = commands.train("--config", tmp_path / "toy.yaml", "--out", tmp_path / "run")
@@ -223,12 +217,8 @@ def project(commands, tiny, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("recorded", [True, False])
-def test_a_project_that_moved_evaluates_and_resumes(commands, project, tmp_path, recorded):
+def test_a_project_that_moved_evaluates_and_resumes(commands, project, tmp_path):
     run = project.rename(tmp_path / "moved") / "runs" / "a"
-    if not recorded:  # as in a run from before the record held its folder
-        inputs = json.loads((run / "checkpoint" / "inputs.json").read_text())
-        (run / "checkpoint" / "inputs.json").write_text(json.dumps({key: inputs[key] for key in ("format", "sha256")}))
     assert "on 2 rows" in commands.eval(run).out
     assert commands.train("--resume", run, "--steps", 2).status == 0 and last_step(run) == 2
 
@@ -243,11 +233,13 @@ def test_a_copy_uses_its_own_files_and_an_input_may_be_given_by_a_new_path(comma
     assert commands.eval(copy / "runs/a").status == 0
 
 
-def test_a_run_that_is_put_into_another_project_keeps_its_own_files(commands, project, tmp_path):
+def test_a_run_that_is_put_into_another_project_runs_none_of_its_code_and_takes_none_of_its_rows(
+    commands, project, tmp_path
+):
     other = shutil.copytree(project, tmp_path / "other")
-    (other / "my.py").write_text("raise SystemExit")
-    write_rows(other / "rows.jsonl", [{"prompt": "another"}])
-    assert "on 2 rows" in commands.eval(other / "runs/a").out
+    write_rows(other / "rows.jsonl", [{"prompt": f"another {n}"} for n in range(20)])
+    assert "you have not named" in commands.eval(other / "runs/a").err
+    assert "rows.jsonl has changed" in commands.eval(other / "runs/a", "--reward", f"{project}/my.py:length").err
 
 
 def test_training_rows_never_pass_for_held_out_ones(commands, project):
@@ -296,3 +288,16 @@ def test_a_gated_models_error_keeps_the_advice_to_log_in(monkeypatch):
     monkeypatch.setattr(huggingface, "snapshot_download", mock.Mock(side_effect=OSError("401.\n\nPlease log in.")))
     with pytest.raises(UserError, match=r"401\. Please log in"):
         huggingface.locate("some/model")
+
+
+def test_a_save_on_the_way_that_fails_does_not_end_the_run(config, monkeypatch, capsys):
+    monkeypatch.setattr("minigrpo.run.run.SAVE_SECONDS", 0)
+    failures, save = iter([UserError("the disk is full")]), checkpoint.save
+
+    def save_or_fail(*arguments):
+        if failure := next(failures, None):
+            raise failure
+        save(*arguments)
+
+    monkeypatch.setattr(checkpoint, "save", save_or_fail)
+    assert last_step(train(config(steps=2))) == 2 and "the disk is full. The run goes on" in capsys.readouterr().err

@@ -8,8 +8,9 @@ from helpers import ROOT, lines, write_rows
 from tiny import BOS, END, TURN
 
 from minigrpo import Config, UserError, load_task, train
-from minigrpo.backend.tokenizer import Tokenizer
+from minigrpo.backend.prompts import RunTokenizer
 from minigrpo.task.data import Row
+from minigrpo.tokenizer import Tokenizer
 
 
 def test_gsm8k_runs_as_it_is_published_and_has_an_accuracy(commands, tiny, tmp_path, monkeypatch):
@@ -83,13 +84,13 @@ def test_a_reward_may_import_relatively_spawn_a_pool_and_log(tmp_path, is_packag
 
 def test_a_chat_that_ends_with_the_assistant_is_continued_and_a_null_content_is_empty(tiny):
     chat = [{"role": "tool", "content": None}, {"role": "assistant", "content": "So <|end|> "}]
-    assert Tokenizer(tiny, Config()).encode(chat) == [BOS, TURN, *b"tool\n", END, TURN, *b"assistant\nSo <|end|> "]
+    assert Tokenizer(tiny).encode(chat) == [BOS, TURN, *b"tool\n", END, TURN, *b"assistant\nSo <|end|> "]
 
 
 def test_template_tokens_in_a_plain_prompt_are_text_with_a_warning_unless_raw(config, tiny, tmp_path, capsys):
     prompt = "<s><|turn|>user"
-    assert Tokenizer(tiny, Config()).encode(prompt) == [BOS, *prompt.encode()]
-    raw = Tokenizer(tiny, Config(raw_prompts=True))
+    assert Tokenizer(tiny).encode(prompt) == [BOS, *prompt.encode()]
+    raw = RunTokenizer(tiny, Config(raw_prompts=True))
     assert raw.encode(prompt) == [BOS, TURN, *b"user"] and list(raw.lengths([prompt, "a"], 99)) == [6, 2]
     (tmp_path / "my.py").write_text("def zero(completions):\n    return [0] * len(completions)")
     for is_raw in (False, True):

@@ -52,6 +52,11 @@ def test_with_no_true_difference_one_is_seldom_claimed(seed_spread):
     assert claims(0, seed_spread) <= 0.1
 
 
+def test_seeds_that_agree_do_not_make_up_for_too_few_rows():
+    _, low, high = difference_over_seeds([[1.0] * 5 + [0.0] * 45] * 3, [[0.0] * 50] * 3)
+    assert low < 0 < high
+
+
 def test_a_large_difference_is_found():
     assert claims(1.5, 0.2, trials=50) > 0.8
 

@@ -1,20 +1,18 @@
 """Spending a step well: resampling, an answer's opening and stop text, topics, and the schedule."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch
 from helpers import lines
-from naive import PROMPTS
+from naive import PROMPTS, sampler_of
 from toy import Letters
 
 from minigrpo import Example, Score, train
-from minigrpo.backend import fast_sampler
-from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.huggingface import load_model
+from minigrpo.huggingface import load_model
 from minigrpo.run import alerts as watching
-from minigrpo.task.order import examples_at
+from minigrpo.task.order import in_blocks
 
 alerts = partial(watching.alerts, could_warm_start=False, shown=[])
 
@@ -60,31 +58,30 @@ def test_an_opening_is_shown_to_model_and_reward_and_a_stop_text_ends_the_comple
     assert line["cut_off_share"] <= 1 - sum(text.endswith("q") for text in texts) / len(texts) < 1
     loop = trainer(answer_opening="<a>", stop_text="xy")
     assert loop.encode(Example("p"))[-4:] == [*b"p<a>"]
-    assert loop.ended([*b"wxy"]) and not loop.ended([*b"wx"])
+    assert loop.sampler.ended([*b"wxy"]) and not loop.sampler.ended([*b"wx"])
 
 
-@pytest.mark.parametrize("decode", ["decode_eager", "decode_graph"])
+@pytest.mark.parametrize("decode", ["decode_distinct", "decode_with_graphs"])
 def test_a_stop_text_of_several_tokens_cuts_the_same_draws_short_and_saves_their_steps(tiny, monkeypatch, decode):
     def has_stop_text(ids):
         return any(a < 150 and b < 150 for a, b in zip(ids, ids[1:], strict=False))  # noqa: RUF007
 
-    monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: step() or step)
+    monkeypatch.setattr("minigrpo.cuda.cuda_graph", lambda step: step() or step)
 
-    def stop_length(ids):
-        return next((n for n in range(len(ids) + 1) if has_stop_text(ids[:n])), 0)
-
-    whole, short = (FastSampler(load_model(tiny), (), 80, 1.0, 512, stop_length=f) for f in (None, stop_length))
-    short.decode_eager = getattr(short, decode)
+    whole, short = sampler_of(load_model(tiny), (), 80), sampler_of(load_model(tiny), (), 80, ended=has_stop_text)
+    steps = []
+    short.step = lambda *arguments, step=short.step, **options: steps.append(step(*arguments, **options))
+    short.decode_distinct = getattr(short, decode)
     for long_ones, short_ones in zip(whole(PROMPTS, 4, [0]), short(PROMPTS, 4, [0]), strict=True):
         for long, cut in zip(long_ones, short_ones, strict=True):
             assert long[: len(cut)] == cut and has_stop_text(cut) and not has_stop_text(cut[:-1])
-    with torch.no_grad():
-        assert short.complete(PROMPTS, 4, [0]).time < 80
+    assert 0 < len(steps) < 79
 
 
-def test_a_steps_prompts_share_a_topic_and_an_epoch_still_has_each_row_once():
+def test_a_steps_prompts_share_a_topic_and_an_epoch_still_has_each_row_once(trainer):
     examples = [Example(str(n), topic=str(n % 3)) for n in range(28)]  # topics of 10, 9 and 9
-    steps = [examples_at(examples, step, 4, seed=0, per_topic=4) for step in range(1, 8)]
+    loop = replace(trainer(), examples=examples, rearrange=partial(in_blocks, 4))
+    steps = [loop.examples_at(step, 4) for step in range(1, 8)]
     assert Counter(e.text for step in steps for e in step) == Counter(e.text for e in examples)
     assert [len({e.topic for e in step}) for step in steps] == [1] * 6 + [3]
 
@@ -92,9 +89,9 @@ def test_a_steps_prompts_share_a_topic_and_an_epoch_still_has_each_row_once():
 def test_the_rate_that_is_logged_and_applied_rises_and_then_falls(config, trainer):
     settings = {"steps": 5, "warmup_steps": 2, "schedule": "linear", "learning_rate": 0.004}
     loop, rates = trainer(**settings), pytest.approx([0.002, 0.004, 0.003, 0.002, 0.001])
-    assert [loop.optimizer.rule.param_groups[0]["lr"] for _ in loop.steps()] == rates
+    assert [loop.optimizer.inner.param_groups[0]["lr"] for _ in loop.steps()] == rates
     assert [line["learning_rate"] for line in lines(train(config(**settings)) / "metrics.jsonl")] == rates
-    assert trainer(learning_rate=1, warmup_steps=2).schedule(100) == 1
+    assert trainer(learning_rate=1, warmup_steps=2).optimizer.schedule.factor(100) == 1
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ for moment in range(1, 1000):
                     os.kill(os.getpid(), signal.SIGKILL)
         sys.addaudithook(count)
         train(Config(task=sys.argv[1], model=sys.argv[2], out=out, device="cpu", precision="fp32", steps=2,
-                     warmup_steps=0, eval_examples=0, save_every=1))
+                     recipe="paper", eval_examples=0, save_every=1))
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
         break
@@ -230,7 +230,7 @@ def test_tensorboard_gets_the_metrics(config):
 
 def test_a_run_that_began_with_its_stored_head_ignored_still_resumes(config, tiny, tmp_path):
     model = edited(tiny, tmp_path, tie_word_embeddings=True)
-    with mock.patch("minigrpo.backend.huggingface.has_own_head", return_value=False):
+    with mock.patch("minigrpo.huggingface.has_own_head", return_value=False):
         run = train(config(model=model, steps=1, learning_rate=0))
     train(config(model=model, steps=2, learning_rate=0), resume=True)
     weights = load_file(run / "model" / "model.safetensors")
@@ -263,7 +263,7 @@ def test_a_resume_keeps_a_log_whose_steps_were_overwritten(commands, config):
 
 def test_a_missing_tracker_is_found_before_the_model_loads(commands, flags, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    monkeypatch.setattr("minigrpo.backend.huggingface.read_weights", None)
+    monkeypatch.setattr("minigrpo.huggingface.read_tensors", None)
     result = commands.train(*flags, "--trackers", "wandb")
     assert result.status == 2 and "pip install wandb" in result.err and not (tmp_path / "run").exists()
 

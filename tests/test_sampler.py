@@ -1,18 +1,19 @@
 import json
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
-from naive import PROMPTS, as_trees, cuda, separately
+from naive import PROMPTS, as_trees, cuda, sampled_one_by_one, sampler_of, separately
+from pretend_cuda import pretend_cuda
 from scipy.stats import chisquare
 from tiny import write_model
 
-from minigrpo.backend import fast_sampler
-from minigrpo.backend.fast_sampler import FastSampler
-from minigrpo.backend.graphs import LENGTHS
-from minigrpo.backend.huggingface import load_model
+from minigrpo import train
+from minigrpo.cuda import LENGTHS, Graphs
+from minigrpo.huggingface import load_model
 from minigrpo.sampler import GroupSampler
 
 STOPS = range(40)
@@ -32,7 +33,7 @@ def assert_drawn_from(model, prompts, groups, seed, max_new_tokens, temperature)
 
 def test_the_sampler_draws_from_the_trainers_distribution(tiny):
     model = load_model(tiny)
-    assert_drawn_from(model, PROMPTS, FastSampler(model, STOPS, 12, 0.7, 16)(PROMPTS, 3, [5]), [5], 12, 0.7)
+    assert_drawn_from(model, PROMPTS, sampler_of(model, STOPS, 12, 0.7, 16)(PROMPTS, 3, [5]), [5], 12, 0.7)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -56,14 +57,14 @@ def test_frequencies_match_the_softmax_whatever_the_checkpoint_suggests(tiny, tm
 
 
 def test_a_completion_ends_with_its_first_stop_token_or_at_the_limit(tiny):
-    completions = [c for group in FastSampler(load_model(tiny), STOPS, 8, 1.0, 512)(PROMPTS, 8, [0]) for c in group]
+    completions = [c for group in sampler_of(load_model(tiny), STOPS, 8, 1.0, 512)(PROMPTS, 8, [0]) for c in group]
     assert not any(token in STOPS for completion in completions for token in completion[:-1])
     assert {len(c) for c in completions if c[-1] not in STOPS} == {8}
     assert len({c[-1] for c in completions if c[-1] in STOPS}) > 5
 
 
 def test_the_seed_decides_the_draws_but_not_the_greedy_answer(tiny):
-    drawn, greedy = (FastSampler(load_model(tiny), STOPS, 8, temperature, 512) for temperature in (1.0, 0.0))
+    drawn, greedy = (sampler_of(load_model(tiny), STOPS, 8, temperature, 512) for temperature in (1.0, 0.0))
     assert drawn(PROMPTS, 4, [0]) == drawn(PROMPTS, 4, [0]) != drawn(PROMPTS, 4, [1])
     assert greedy(PROMPTS, 1, [0]) == greedy(PROMPTS, 1, [1])
 
@@ -71,26 +72,26 @@ def test_the_seed_decides_the_draws_but_not_the_greedy_answer(tiny):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_the_decode_step_reads_nothing_back_to_the_host(tiny, temperature):
     """Tensors on the meta device have no values, so any read, or any shape that depends on data, raises."""
-    meta = FastSampler(load_model(tiny).to("meta"), STOPS, 8, temperature, 512)
+    meta = sampler_of(load_model(tiny).to("meta"), STOPS, 8, temperature, 512)
     state = meta.allocate(3, 4, 10)
     buffers = dict(vars(state))
-    meta.step(state, state.owner.shape[1])
+    meta.step(state, state.every_sequence(), state.visible.shape[2])
     assert all(vars(state)[name] is buffer for name, buffer in buffers.items())
     with pytest.raises(RuntimeError):
-        bool(state.finished.all())
+        bool(state.tokens.all())
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_the_plain_sampler_and_the_fast_one_draw_the_same_tokens(tiny, temperature):
-    plain, fast = (kind(load_model(tiny), STOPS, 20, temperature, 512) for kind in (GroupSampler, FastSampler))
-    assert plain(PROMPTS, 4, [0]) == fast(PROMPTS, 4, [0])
+def test_the_sampler_gives_the_tokens_of_a_loop_with_no_cache_and_no_batch(tiny, temperature):
+    model = load_model(tiny)
+    wanted = sampled_one_by_one(model, PROMPTS, 4, [0], STOPS, 20, temperature)
+    assert sampler_of(model, STOPS, 20, temperature)(PROMPTS, 4, [0]) == wanted
 
 
-def test_siblings_that_agree_are_computed_once_and_draw_the_plain_samplers_tokens(tiny, monkeypatch):
-    monkeypatch.setattr(fast_sampler, "prepacked", lambda layer: layer)  # so that the hook sees the head's products
+def test_identical_completions_are_computed_once(tiny, monkeypatch):
+    monkeypatch.setattr("minigrpo.cpu.prepacked", lambda layer: layer)  # so that the hook sees the head's calls
     model, rows = load_model(tiny), []
-    plain, fast = (kind(model, STOPS, 20, 0.1, 512) for kind in (GroupSampler, FastSampler))
-    expected = plain(PROMPTS, 6, [0])
+    fast, expected = sampler_of(model, STOPS, 20, 0.1), sampled_one_by_one(model, PROMPTS, 6, [0], STOPS, 20, 0.1)
     model.head.register_forward_hook(lambda _, x, y: rows.append(y.shape[:-1].numel()))
     assert fast(PROMPTS, 6, [0]) == expected
     texts = [{(g, *c[:n]) for g, group in enumerate(expected) for c in group if len(c) > n} for n in range(1, 20)]
@@ -99,9 +100,9 @@ def test_siblings_that_agree_are_computed_once_and_draw_the_plain_samplers_token
 
 def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, monkeypatch):
     captures = []
-    monkeypatch.setattr(fast_sampler, "cuda_graph", lambda step: captures.append(step()) or step)
-    eager, fixed = (FastSampler(load_model(tiny), STOPS, 20, 1.0, 512, longest_prompt=30) for _ in range(2))
-    fixed.decode_eager = fixed.decode_graph
+    monkeypatch.setattr("minigrpo.cuda.cuda_graph", lambda step: captures.append(step()) or step)
+    eager, fixed = (sampler_of(load_model(tiny), STOPS, 20, 1.0, 512, graphs=Graphs(30)) for _ in range(2))
+    fixed.decode_distinct = fixed.decode_with_graphs
     for seed, prompts in enumerate([PROMPTS[:3], PROMPTS[2:], PROMPTS[1:4]]):
         assert fixed(prompts, 4, [seed]) == eager(prompts, 4, [seed])
     assert len(captures) == LENGTHS
@@ -110,8 +111,10 @@ def test_the_fixed_shape_loop_gives_the_eager_tokens_and_is_captured_once(tiny, 
 @cuda
 @pytest.mark.parametrize("compile", [False, True])
 def test_cuda_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
-    eager, graph = (FastSampler(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, compile=compile) for _ in range(2))
-    eager.decode_graph = eager.decode_eager
+    eager, graph = (
+        sampler_of(load_model(tiny, "cuda"), STOPS, 20, 0.0, 512, graphs=Graphs(compile=compile)) for _ in range(2)
+    )
+    eager.decode_with_graphs = eager.decode_distinct
     for prompts in (PROMPTS[:3], PROMPTS[2:]):
         assert graph(prompts, 2, [0]) == eager(prompts, 2, [0])
 
@@ -119,6 +122,14 @@ def test_cuda_graph_replay_gives_the_eager_greedy_tokens(tiny, compile):
 @cuda
 def test_a_compiled_cuda_graph_draws_from_a_vocabulary_of_real_size(tmp_path):
     model = load_model(write_model(tmp_path / "model", vocab_size=100_352), "cuda")
-    compiled, eager = FastSampler(model, (), 2, 1.0, 512, compile=True), GroupSampler(model, (), 2, 1.0, 512)
+    compiled, eager = sampler_of(model, (), 2, graphs=Graphs(compile=True)), sampler_of(model, (), 2)
+    eager.decode_with_graphs = eager.decode_distinct
     ours, theirs = (np.array(sampler(PROMPTS, 8, [0])) for sampler in (compiled, eager))
     assert abs(ours - theirs).max() <= 1  # summed in another order, a draw may fall just over a token's edge
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_training_runs_the_samplers_step_on_every_device(config, monkeypatch, device):
+    monkeypatch.setattr(GroupSampler, "step", lambda *_, **__: 1 / 0)
+    with pretend_cuda() if device == "cuda" else nullcontext(), pytest.raises(ZeroDivisionError):
+        train(config(steps=1, device=device))

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, lines, outcome, recorded
+from safetensors.torch import load_file
+from toy import Letters
 
 from minigrpo import UserError, cli, train
 from minigrpo.evidence import source
@@ -73,24 +74,9 @@ def test_a_state_is_saved_as_the_last_whole_step_left_it(config, monkeypatch):
         train(config(), collect=collect, state=state, resume=True)
 
 
-def test_memory_that_is_kept_outside_the_state_is_named(config, capsys):
-    state, history, fixed, rng = {"calls": 0}, [], torch.ones(1), random.Random(0)
-
-    def advantages(rewards):
-        state["calls"] += 1
-        history.append(rng.random())
-        return rewards * fixed
-
-    train(config(steps=1), advantages=advantages, state=state)
-    assert re.findall(r"`(\w+)` changes as the run goes", capsys.readouterr().err) == ["history", "rng"]
-
-
 def test_a_state_that_cannot_be_saved_is_refused_at_once(config, tmp_path):
     with pytest.raises(UserError, match="pickle cannot save"):
         train(config(), state={"rule": lambda: 0})
-    history = []
-    with pytest.raises(UserError, match=r"use state\['seen'\] in place of `history`"):
-        train(config(), advantages=lambda rewards: history.append(0) or rewards, state={"seen": history})
     assert not (tmp_path / "run").exists()
 
 
@@ -115,7 +101,7 @@ def test_a_scripts_options_are_flags_that_the_run_records_and_keeps(commands, co
     usual = [
         f"--{key}={value}".replace("_", "-", key.count("_"))
         for key, value in vars(config(steps=1)).items()
-        if value != {}
+        if value not in (None, {})
     ]
     assert run(*usual, "--bonus", 2, "--twice") == (0, wanted) and recorded(out)["options"] == wanted
     assert run("--resume", out, "--steps", 2) == (0, wanted) and options["bonus"] == 0.5
@@ -126,42 +112,10 @@ def test_a_scripts_options_are_flags_that_the_run_records_and_keeps(commands, co
 
 
 IDEA = """
-import argparse, dataclasses, enum, functools, re
-import numpy as np
-SCALE, KEY, SEEN, seed = 2.0, "sk-secret", [], 0
-if True:
-    LEVELS = {"first": [seed * 0 + 11], "header": "Bearer sk-secret"}
-ARGS = argparse.Namespace(shift=0.5, resume=False)
-Mode = enum.Enum("Mode", "soft hard")
-OTHERS = (Mode.soft, re.compile("a+"), np.float32(12), np.array([13]), {"by": lambda x: x - 14})
-
-@functools.cache
-def helper(x):
-    return x + 1
-
-def shifted(x, args):
-    return x + args.shift
-
-@dataclasses.dataclass(slots=True)
-class Scaled:
-    _WEIGHTS = [15]
-    by: list
-    unread: int
-    def __call__(self, rewards, more):
-        return rewards * self.by[0]
-
-def enclosing(held):
-    return lambda: held
-
-inner, closure = functools.partial(Scaled([3], 17), more={"a": 18}), enclosing([19])
-
+KEY = "sk-secret"
 def idea(rewards, power=1):
-    "A docstring."
-    SEEN.append(seed := (KEY, OTHERS, closure))  # a comment
-    return shifted(inner(rewards), ARGS) ** power * SCALE * helper(LEVELS["first"][0] + len(seed))
+    return 2.0 * rewards**power
 """
-EDITS = ["2.0>2.5", "0.5>0.6", "x + 1>x + 2", "* self>/ self", "[3]>[4]", "r=1>r=2", "sk->pk-", ".soft>.hard", "a+>b+"]
-EDITS += [f"{number}>0" for number in (11, 12, 13, 14, 15, 18, 19)]
 
 
 def idea(tmp_path, old="", new=""):
@@ -171,29 +125,17 @@ def idea(tmp_path, old="", new=""):
     return import_file(path).idea
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_a_function_differs_if_anything_of_the_users_that_it_uses_does(tmp_path, edit):
-    assert described(idea(tmp_path)) != described(idea(tmp_path, *edit.split(">")))
-
-
-def test_a_function_is_the_same_whatever_else_its_file_does(tmp_path):
+def test_a_function_is_known_by_its_file_its_line_and_the_values_bound_to_it(tmp_path):
     first = idea(tmp_path)
-    before = described(first)
-    first(1)
-    edits = [("a comment", "\n"), ("resume=False", "resume=True"), ("[], 0", "[], 1"), ("17", "0"), ("A doc", "")]
-    assert all(described(other) == before for other in [first, *(idea(tmp_path, *edit) for edit in edits)])
-    assert before["name"] == "idea" and "SCALE * helper" in before["source"] and "secret" not in before["source"]
+    others = [idea(tmp_path, "2.0", "2.5"), partial(first, power=2), partial(first, power=3), eval("lambda: 0")]
+    assert described(first) == described(idea(tmp_path)) and "secret" not in str(described(first))
+    assert len({described(function)["digest"] for function in [first, *others, eval("lambda: 1")]}) == 6
 
 
-def test_a_function_that_has_no_file_is_known_by_its_code():
-    first, same, other = (eval(f"lambda rewards: [r * {n} for r in rewards]") for n in (2, 2, 3))
-    assert described(first) == described(same) != described(other)
-
-
-def test_a_resume_with_another_function_is_refused(config, tmp_path):
+def test_a_resume_with_a_changed_script_warns_and_one_with_another_part_is_refused(config, tmp_path, capsys):
     train(config(steps=1), advantages=idea(tmp_path))
-    with pytest.raises(UserError, match="`advantages=` has changed"):
-        train(config(), advantages=idea(tmp_path, "2.0", "2.5"), resume=True)
+    train(config(steps=2), advantages=idea(tmp_path, "2.0", "2.5"), resume=True)
+    assert "the script changed after step 1" in capsys.readouterr().err
     with pytest.raises(UserError, match="began with no `optimizer=`"):
         train(config(), advantages=idea(tmp_path), optimizer=Counting, resume=True)
     assert len(lines(train(config(), advantages=idea(tmp_path), resume=True) / "metrics.jsonl")) == 4
@@ -213,13 +155,10 @@ def test_a_resume_after_an_edit_to_the_reward_or_the_core_says_so_and_goes_on(co
     assert "warning" not in commands.train("--resume", run, "--steps", 2).err
     task.write_text(task.read_text().replace("> 0.8", "> 0.75"))
     edit_core()
-    assert "the reward, sampler.py changed after step 2" in commands.train("--resume", run, "--steps", 3).err
+    assert "minigrpo, the reward changed after step 2" in commands.train("--resume", run, "--steps", 3).err
     first, second = json.loads((run / "source.json").read_text())
-    assert (first["step"], second["step"]) == (1, 3) and "> 0.75" in second["reward"][0]["source"]
+    assert (first["step"], second["step"]) == (1, 3) and first["reward"] != second["reward"]
     assert first["core"]["sampler.py"] == (ROOT / "minigrpo" / "sampler.py").read_text()
-    (run / "source.json").unlink()
-    assert "recorded no source" in commands.train("--resume", run, "--steps", 4).err
-    assert len(lines(run / "metrics.jsonl")) == 4
 
 
 def test_runs_are_pooled_only_if_the_same_code_made_them(config, tmp_path, edit_core):
@@ -258,10 +197,10 @@ def test_a_function_that_returns_the_wrong_form_is_told_the_right_one(config, sc
         train(config(), **script)
 
 
-def test_a_setting_that_is_lacking_or_no_longer_known_breaks_no_comparison(commands, config, tmp_path):
+def test_a_setting_that_is_no_longer_known_breaks_no_comparison(commands, config, tmp_path):
     short = config(steps=1, eval_examples=2)
     runs = [train(replace(short, seed=seed, out=tmp_path / str(seed))) for seed in range(3)]
-    for run, new in zip(runs[1:], ["", "weight_decay: 0.0\nstratified: true\n"], strict=True):
+    for run, new in zip(runs[1:], ["weight_decay: 0.0\n", "weight_decay: 0.0\nstratified: true\n"], strict=True):
         (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("weight_decay: 0.0\n", new))
     assert {name: len(pool) for name, pool in pooled(runs).items()} == {"stratified=default": 2, "stratified=True": 1}
     result = commands.eval(*runs, "--out", tmp_path)
@@ -275,3 +214,31 @@ def test_a_run_ends_at_its_limit_of_sampled_tokens_and_is_pooled_whatever_its_st
     assert sum(tokens[:-1]) < 400 <= sum(tokens) and (run / "eval.json").exists()
     assert tokens == [32 * line["completion_length"] for line in lines(run / "metrics.jsonl")]
     assert pooled([run]).popitem()[1][0].settings.get("steps") is None
+
+
+def test_an_optimiser_of_your_own_trains_both_matrices_and_is_recorded_and_named(config, capsys):
+    def adapters(run):
+        return load_file(run / "checkpoint" / "state.safetensors")
+
+    settings = {"recipe": None, "lora_rank": 2, "steps": 2, "learning_rate": 0.1}
+    usual, own = train(config(**settings)), train(config(**settings, out=config().out + "-own"), optimizer=Counting)
+    assert all(not torch.equal(weight, adapters(usual)[name]) for name, weight in adapters(own).items())
+    assert [recorded(run)["update_rule"] for run in (usual, own)] == ["whitened", "script"]
+    said = capsys.readouterr().err
+    assert "optimizer: whitened" in said and "optimizer: the script's Counting" in said and "KL: summed" in said
+
+
+def test_a_scripts_options_hold_from_building_its_optimiser_to_the_end_of_the_evaluation(config):
+    options, seen = {"momentum": 0.0}, set()
+
+    class Reading(Letters):
+        def score(self, examples, completions):
+            seen.add((examples[0].text.split()[0], options["momentum"]))
+            return super().score(examples, completions)
+
+    def optimizer(weights, rate):
+        seen.add(("optimizer", options["momentum"]))
+        return torch.optim.SGD(weights, rate)
+
+    train(config(steps=1, eval_examples=1, options={"momentum": 0.9}), Reading(), optimizer=optimizer, options=options)
+    assert seen == {("optimizer", 0.9), ("train", 0.9), ("test", 0.9)} and options == {"momentum": 0.0}

@@ -11,8 +11,8 @@ from toy import Letters
 
 from examples import entropy_bonus, sql_retry
 from minigrpo import Score, UserError, batch, cli, train
-from minigrpo.backend.fast_sampler import FastSampler
 from minigrpo.grpo import ALGORITHMS, k3, token_ratio_loss
+from minigrpo.sampler import GroupSampler
 from minigrpo.trainer import sample_and_score
 
 # An environment wrote each completion's second token.
@@ -152,7 +152,7 @@ def test_a_failed_query_gets_its_error_and_one_more_try(tiny, tmp_path, monkeypa
         trained.extend(sql_retry.collect_with_retries(*arguments))
         return trained
 
-    monkeypatch.setattr(FastSampler, "__call__", scripted)
+    monkeypatch.setattr(GroupSampler, "__call__", scripted)
     data = write_rows(tmp_path / "rows.jsonl", [{"question": "Names?", "query": right}])
     flags = f"--task sql --db {CASES / 'shop.sql'} --data {data} --model {tiny} --out {tmp_path / 'run'} --steps 1"
     flags += " --prompts-per-step 1 --rollouts-per-prompt 4 --eval-examples 0"

@@ -68,7 +68,7 @@ def test_the_three_designs(shop, design, rewards):
 def test_reasons_say_what_to_fix(task):
     tries = ["SELECT nmae FROM products", "SELECT name FROM products LIMIT 3"]
     reasons = [s.reason for s in score(task, *tries, query="SELECT name FROM products")]
-    assert reasons == ["no such column: nmae", "3 rows, expected 40"]
+    assert reasons == ["no such column: nmae", "the number of rows is 3, expected 40"]
 
 
 def test_the_answer_is_the_single_fenced_block_or_else_the_whole_completion(task):

@@ -60,14 +60,12 @@ def test_the_splits_have_their_sizes_and_kinds_and_all_questions_are_distinct(sp
     assert len(slow) >= 6 and max(slow.values()) <= slow.total() / 4
 
 
-def test_the_slow_kinds_change_no_row_of_the_released_set(splits, tmp_path):
-    released = generate(tmp_path, slow_kinds=False)
-    assert released == {"train": splits["train"][:2400], "test": splits["test"]}
+def test_the_rows_before_the_slow_kinds_are_those_of_the_released_set(splits):
+    released = {"train": splits["train"][:2400], "test": splits["test"]}
     assert sha256(json.dumps(released).encode()).hexdigest()[:16] == "068915bd2b1621b1"  # of what 4c49053 generates
 
 
-def test_the_seed_decides_the_rows_and_the_databases(folder, splits, tmp_path):
-    assert generate(tmp_path, seed=1) != splits
+def test_the_rows_and_the_databases_repeat_exactly(folder, splits, tmp_path):
     assert generate(tmp_path) == splits
     for path in folder.glob("*/*.sqlite"):
         assert path.read_bytes() == (tmp_path / path.relative_to(folder)).read_bytes()

@@ -49,10 +49,9 @@ def test_the_slowdown_is_against_the_reference_whatever_the_cost(task, shop):
     assert score(task, CHEAP, query=SLOW)[0].metrics["ln_slowdown"] < -3
 
 
-def test_a_slow_reference_does_not_hide_a_cheaper_sibling(task, shop):
+def test_a_slow_reference_does_not_hide_a_cheaper_sibling(task):
     assert rewards(task, SLOW, query=SLOW) == [100]
     assert rewards(task, CHEAP, SLOW, query=SLOW) == rewards(task, CHEAP, SLOW, query=CHEAP)
-    assert rewards(make_task(shop, siblings=False), CHEAP, SLOW, query=SLOW) == [100, 100]
 
 
 def test_with_only_an_expected_result_the_cheapest_right_sibling_stands_for_the_reference(task, expected):

@@ -223,11 +223,11 @@ def test_a_step_that_cannot_be_scored_saves_and_stops_with_the_cause(config, cre
         database(db, "DROP TABLE crew")
         return rewards
 
-    with pytest.raises(UserError, match=r"(?s)step 2 could be scored.*no such table: crew.*saved after step 1"):
+    with pytest.raises(UserError, match=r"(?s)the step could be scored.*no such table: crew.*saved after step 1"):
         train(config, load_task(config), advantages=advantages)
 
 
-def test_an_audit_with_a_time_limit_stops_before_it(monkeypatch):
+def test_an_audit_with_a_time_limit_stops_within_four_answers_of_it(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(audit.time, "monotonic", lambda: now[0])
 
@@ -241,7 +241,7 @@ def test_an_audit_with_a_time_limit_stops_before_it(monkeypatch):
 
     with pytest.raises(TimeoutError):
         audit.audit(Slow(), [Example("?")] * 32, 32, seconds=10)
-    assert 5 < now[0] <= 10
+    assert 10 < now[0] <= 10 + 4 * 1.5
 
 
 def test_hidden_files_are_no_databases_and_a_server_is_refused_without_its_password(tmp_path):

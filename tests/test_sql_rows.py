@@ -6,7 +6,7 @@ import pytest
 from helpers import write_rows
 from sql_helpers import database, example, make_task, score, verdicts
 
-from minigrpo import Config, UserError, load_task
+from minigrpo import UserError
 
 CLUB = """
 CREATE TABLE club (id INTEGER PRIMARY KEY, name TEXT, side TEXT, pts REAL, born TEXT, "Home Town" TEXT);
@@ -142,9 +142,8 @@ def test_virtual_tables_are_read_at_one_cost_whatever_ran_before(task):
         assert score(task, search, listed, query=reference) == first
 
 
-def test_the_prompt_hides_the_internal_tables_of_a_full_text_table(club, task):
+def test_the_prompt_hides_the_internal_tables_of_a_full_text_table(task):
     assert "TABLE note (" in task.asked("?").text and "note_" not in task.asked("?").text
-    assert "note_idx" in load_task(Config(task="sql", db=club, tidy_schema=False)).asked("?").text
 
 
 def test_a_script_that_fails_is_named_by_its_line(tmp_path):

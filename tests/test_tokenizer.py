@@ -6,8 +6,9 @@ import pytest
 from tiny import BOS, END, EOS, SCHEMA, TEMPLATE, TURN, VOCABULARY, write_tokenizer
 
 from minigrpo import Config, UserError
-from minigrpo.backend.huggingface import locate
-from minigrpo.backend.tokenizer import Tokenizer
+from minigrpo.backend.prompts import RunTokenizer
+from minigrpo.huggingface import locate
+from minigrpo.tokenizer import Tokenizer
 
 
 def user(text):
@@ -16,7 +17,7 @@ def user(text):
 
 @pytest.fixture
 def tokenizer(tmp_path):
-    return Tokenizer(write_tokenizer(tmp_path), Config())
+    return RunTokenizer(write_tokenizer(tmp_path), Config())
 
 
 def test_a_prompt_has_one_start_token_though_template_and_tokenizer_each_add_one(tokenizer):
@@ -50,7 +51,7 @@ def test_metaspace_puts_spaces_where_it_does_in_the_whole_text(tmp_path, scheme,
     path.write_text(json.dumps(settings))
     first = b" " * (scheme == "always" or (scheme == "first" and not start))
     later = b" " * (scheme == "always")
-    tokenizer, wanted = Tokenizer(tmp_path, Config()), [BOS] * bool(start) + [*first, *b"a", END, *later, *b"a"]
+    tokenizer, wanted = RunTokenizer(tmp_path, Config()), [BOS] * bool(start) + [*first, *b"a", END, *later, *b"a"]
     assert tokenizer.encode(user("a")) == wanted
     assert list(tokenizer.lengths([user("a")], 100)) == [len(wanted)]
 
@@ -66,32 +67,30 @@ def test_a_completion_and_the_next_turn_make_the_longer_chat(tokenizer, ending):
 
 def test_the_next_turn_closes_a_thought_that_the_template_opens(tmp_path):
     template = TEMPLATE + "{{ '<think>' if add_generation_prompt }}"
-    tokenizer = Tokenizer(write_tokenizer(tmp_path, template), Config(answer_opening="So"))
+    tokenizer = RunTokenizer(write_tokenizer(tmp_path, template), Config(answer_opening="So"))
     assert tokenizer.text(tokenizer.next_turn([END], "Again.")).endswith("assistant\n<think>\n</think>\n\n")
 
 
 def test_stops_are_the_generation_configs_the_tokenizers_and_the_templates(tmp_path):
     (write_tokenizer(tmp_path) / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
-    assert Tokenizer(tmp_path, Config()).stop_ids == {7, 9, EOS, END}
+    assert Tokenizer(tmp_path).stop_ids == {7, 9, EOS, END}
 
 
 def test_template_arguments_reach_the_template(tmp_path):
-    tokenizer = Tokenizer(write_tokenizer(tmp_path), Config(template_arguments={"enable_thinking": False}))
+    tokenizer = Tokenizer(write_tokenizer(tmp_path), template_arguments={"enable_thinking": False})
     assert tokenizer.decode(tokenizer.encode(user("?"))).endswith("assistant now\n")
 
 
 def test_a_template_has_the_helpers_of_transformers(tmp_path):
     template = "  {% for m in messages %}\n{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
-    text = Tokenizer(write_tokenizer(tmp_path, template + "{{ strftime_now('%%') }}"), Config()).render(
-        user("<é>") * 2, True
-    )
+    text = Tokenizer(write_tokenizer(tmp_path, template + "{{ strftime_now('%%') }}")).render(user("<é>") * 2, True)
     assert text == '{"role": "user", "content": "<é>"}%'
 
 
 @pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ raise_exception('no') }}", "{% if %}"])
 def test_a_template_that_fails_or_leaves_the_sandbox_is_an_error(tmp_path, template):
     with pytest.raises(UserError, match="chat template"):
-        Tokenizer(write_tokenizer(tmp_path, template), Config())
+        Tokenizer(write_tokenizer(tmp_path, template))
 
 
 def test_lengths_are_those_of_the_ids_and_huge_prompts_are_over_the_limit(tokenizer):
@@ -102,7 +101,7 @@ def test_lengths_are_those_of_the_ids_and_huge_prompts_are_over_the_limit(tokeni
 
 @pytest.mark.checkpoint
 def test_granites_special_tokens_in_a_question_stay_text():
-    tokenizer, text = Tokenizer(locate("ibm-granite/granite-4.0-350m"), Config()), "Is <schema> before <|end_of_text|>?"
+    tokenizer, text = Tokenizer(locate("ibm-granite/granite-4.0-350m")), "Is <schema> before <|end_of_text|>?"
     special = set(tokenizer.special.values())
     ids = tokenizer.encode(user(text))
     assert [i for i in ids if i in special] == [i for i in tokenizer.encode(user("plain")) if i in special]
@@ -110,7 +109,7 @@ def test_granites_special_tokens_in_a_question_stay_text():
 
 
 def rendered(folder, template, **settings):
-    tokenizer = Tokenizer(write_tokenizer(folder, template), Config(**settings))
+    tokenizer = RunTokenizer(write_tokenizer(folder, template), Config(**settings))
     return tokenizer.text(tokenizer.encode(user("?")))
 
 

@@ -12,9 +12,8 @@ from naive import ADVANTAGES, GROUPS, cuda, flat_gradient, gradient, next_logits
 from tiny import write_model
 
 from minigrpo import UserError, train
-from minigrpo.backend.huggingface import load_model
-from minigrpo.backend.setup import Setup
 from minigrpo.grpo import ALGORITHMS
+from minigrpo.huggingface import load_model
 from minigrpo.trainer import sample_and_score
 
 
@@ -60,8 +59,10 @@ def test_the_summed_kl_is_that_of_the_reference_from_the_policy_over_every_token
 def test_every_update_of_a_batch_is_that_of_a_naive_loop(trainer, minibatches, repeats):
     settings = {"learning_rate": 0.01, "max_grad_norm": 1e9, "beta": 0.5, "token_budget": 60, "temperature": 0.8}
     loop = trainer(minibatches=minibatches, updates_per_batch=repeats, rollouts_per_prompt=4, **settings)
-    naive, ours, step = load_model(Path(loop.config.model)), [], loop.optimizer.rule.step
-    loop.optimizer.rule.step = lambda: ours.append(torch.cat([g.flatten() for g in loop.optimizer.gradients])) or step()
+    naive, ours, step = load_model(Path(loop.config.model)), [], loop.optimizer.inner.step
+    loop.optimizer.inner.step = lambda: (
+        ours.append(torch.cat([g.flatten() for g in loop.optimizer.gradients])) or step()
+    )
     groups, advantages = sample_and_score(loop, 1), torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
     metrics = loop.learn(groups, advantages, 1)
 
@@ -94,7 +95,7 @@ def test_more_minibatches_than_groups_are_refused(config):
 
 def test_the_loss_gets_the_ids_that_were_sampled(trainer):
     loop = trainer(steps=1)
-    sampled = loop.sampler([loop.encode(example) for example in loop.examples_for(1)], 8, (0, 1, 0))
+    sampled = loop.sampler([loop.encode(example) for example in loop.examples_at(1, 4)], 8, (0, 1, 0))
     loop.learn = lambda groups, *_: {"same": [group.completions for group in groups] == sampled}
     assert next(loop.steps()).metrics["same"]
     assert any(128 <= token < 256 for group in sampled for ids in group for token in ids)  # these are no text
@@ -108,19 +109,15 @@ def test_the_gradient_does_not_depend_on_the_micro_batches(trainer, algorithm):
 
 TWO_PROCESSES = """
 import sys, torch, weakref
-from naive import gradient
-from minigrpo import Config
-from minigrpo.backend import processes
-from minigrpo.run.grpo_stage import build_trainer
-from minigrpo.run.prepare import prepare
-from minigrpo.run.settings import Choices
-with processes.joined(torch.device("cpu")):
+from naive import built_trainer, gradient
+from minigrpo import Config, distributed
+from minigrpo.backend.device import joined
+with joined("cpu"):
     group = weakref.ref(torch.distributed.group.WORLD)
     for skip in (False, True):
         config = Config(task="toy.py", model=sys.argv[1], device="cpu", precision="fp32", algorithm="dapo",
-                        skip_flat_groups=skip)
-        result = gradient(build_trainer(prepare(Choices(config))))
-        torch.save(result, f"{sys.argv[2]}/{skip}-{processes.rank()}.pt")
+                        recipe="paper", skip_flat_groups=skip)
+        torch.save(gradient(built_trainer(config)), f"{sys.argv[2]}/{skip}-{distributed.rank()}.pt")
 assert group() is None, "the group's threads would outlive the interpreter"
 """
 
@@ -178,14 +175,9 @@ def test_kl_is_0_at_step_1_and_the_reference_stays_put(trainer, precision):
     assert all(map(torch.equal, before, loop.reference.parameters()))
 
 
-def test_beta_0_loads_no_reference(trainer, monkeypatch):
-    monkeypatch.setattr(Setup, "load_base", lambda self: 1 / 0)
-    assert next(trainer(beta=0).steps()).metrics["grad_norm"] > 0
-
-
 def test_the_learning_rate_warms_up_and_a_long_gradient_is_scaled_down(trainer):
     loop = trainer(warmup_steps=2, steps=3, learning_rate=0.01)
-    assert [loop.optimizer.rule.param_groups[0]["lr"] for _ in loop.steps()] == [0.005, 0.01, 0.01]
+    assert [loop.optimizer.inner.param_groups[0]["lr"] for _ in loop.steps()] == [0.005, 0.01, 0.01]
     assert float(gradient(trainer(max_grad_norm=0.01)).norm()) == pytest.approx(0.01, rel=1e-4)
 
 
@@ -199,5 +191,5 @@ def test_a_nan_gradient_stops_the_run_before_it_reaches_the_weights(trainer):
 
 def test_every_row_is_seen_once_before_any_is_seen_again(trainer):
     loop = trainer(prompts_per_step=4)
-    seen = [example.text for step in range(1, 12) for example in loop.examples_for(step)]
+    seen = [example.text for step in range(1, 12) for example in loop.examples_at(step, 4)]
     assert len(set(seen[:22])) == len(set(seen[22:])) == 22 and seen[:22] != seen[22:]

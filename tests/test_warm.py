@@ -11,8 +11,8 @@ from kinds import theirs
 from tiny import END, EOS
 
 from minigrpo import Config, UserError, load_task, train
-from minigrpo.backend.optimizer import Optimizer
 from minigrpo.backend.setup import after_opening
+from minigrpo.optimizer import Optimizer
 from minigrpo.run.prepare import prepare
 from minigrpo.run.settings import Choices
 from minigrpo.task.data import Row

@@ -6,8 +6,8 @@ from helpers import lines, outcome
 from safetensors.torch import load_file
 
 from minigrpo import UserError, train
-from minigrpo.backend.whitening import Whitened
 from minigrpo.task.functions import RewardFunctions
+from minigrpo.whitening import Whitened
 
 WHITENED = {"lora_rank": 4, "update_rule": "whitened", "learning_rate": 0.02}
 

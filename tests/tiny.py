@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from minigrpo.backend.huggingface import read_architecture, save_model
+from minigrpo.backend.export import save_model
+from minigrpo.huggingface import read_architecture
 from minigrpo.model import Model
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|end|>", "<schema>"]

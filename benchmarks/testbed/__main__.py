@@ -16,7 +16,7 @@ from statistics import fmean
 from minigrpo import UserError
 from minigrpo.backend.files import read_lines
 from minigrpo.errors import read_json, say
-from minigrpo.evidence.pooling import compared, read_run
+from minigrpo.evidence.pooling import compared, differing, read_run
 from minigrpo.evidence.report import write_report
 from minigrpo.evidence.tables import aligned
 
@@ -60,8 +60,9 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Arm]]:
         parser.error(f"{extra[0]} is no flag of the testbed. Scripts come first, and a run's flags come after --")
     if min(options.seeds, options.jobs) < 1:
         parser.error("--seeds and --jobs must be at least 1")
-    for script in (script for script in options.scripts if not script.is_file()):
-        parser.error(f"there is no file {script}")
+    for script in options.scripts:
+        if not script.is_file():
+            parser.error(f"there is no file {script}")
     arms = [Arm(" ".join([str(script), *flags]), script.resolve(), flags) for script in dict.fromkeys(options.scripts)]
     if flags and not arms:
         arms = [Arm(" ".join(flags), flags=flags)]
@@ -96,8 +97,9 @@ def best_rates(homes: dict[Arm, Path], base: Path, jobs: int) -> dict[Arm, float
 
 def show(trials: dict[Arm, list[Trial]]) -> None:
     pools = {arm.name: [read_run(trial.folder) for trial in own] for arm, own in trials.items()}
-    for name in (name for name, runs in pools.items() if any(run.settings != runs[0].settings for run in runs)):
-        raise UserError(f"the runs of {name} differ in more than their seed. Was a file edited meanwhile? Run it again")
+    for name, runs in pools.items():
+        if differing(runs):
+            raise UserError(f"the runs of {name} differ in more than their seed. Was a file edited? Run it again")
     (header, *rows), (title, *verdicts) = compared(pools, "test")
     table = [[header[0], "rate", "tokens", "seconds", "reward", *header[1:]]]
     for (name, *figures), own in zip(rows, trials.values(), strict=True):

@@ -14,7 +14,8 @@ import torch
 
 from minigrpo import Config, Example, train
 from minigrpo.backend.allocator import tune_allocator
-from minigrpo.backend.huggingface import read_architecture, save_model
+from minigrpo.backend.export import save_model
+from minigrpo.huggingface import read_architecture
 from minigrpo.model import Model
 
 from ..random_model import write_tokenizer
@@ -31,7 +32,7 @@ SHAPE = {
     "max_position_embeddings": 64,
     "eos_token_id": 0,
 }
-SUPERVISED = {"steps": 0, "warm_prompts_per_step": 64, "warmup_steps": 20, "eval_examples": 0}
+SUPERVISED = {"steps": 0, "lora_rank": 0, "warm_prompts_per_step": 64, "warmup_steps": 20, "eval_examples": 0}
 MACHINE = {"device": "cpu", "precision": "fp32"}
 # A trip's length -> the share who know the way
 GUIDES = dict.fromkeys(range(NEAREST, FARTHEST + 1), 1.0)

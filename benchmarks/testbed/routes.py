@@ -66,7 +66,13 @@ class Routes(Task):
     max_new_tokens = 10
     cpu_prompts_per_step = 16
     learning_rate = 3e-4
-    recipe = {
+    recipe = {  # the paper's objective and AdamW, on all weights
+        "lora_rank": 0,
+        "kl": "sampled",
+        "beta": 0.04,
+        "skip_flat_groups": False,
+        "schedule": "constant",
+        "warmup_steps": 5,
         "steps": 1000,
         "max_sampled_tokens": 40_000,
         "token_budget": 4096,

@@ -1,1 +1,1 @@
-"""What the algorithm runs on: Hugging Face folders, the tokenizer, the optimiser, devices and processes."""
+"""What joins the core to a task and a machine: `Setup`, devices, memory, files and exports."""

@@ -4,8 +4,6 @@ import ctypes
 import os
 import platform
 
-GLIBC = platform.libc_ver()[0] == "glibc"
-
 
 def tune_allocator() -> None:
     """Settings for a process that only trains or evaluates, to be made before its first tensor.
@@ -14,7 +12,7 @@ def tune_allocator() -> None:
     """
     # Stop glibc from handing freed tensors back to the kernel: fresh pages are ten times slower to touch. Tensors over
     # 32 MB still go back. Kept, their gaps are split by small blocks, and the heap grows at every step.
-    if GLIBC:
+    if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(m_mmap_threshold, 32 * 2**20)
         ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
@@ -22,9 +20,3 @@ def tune_allocator() -> None:
     # oneDNN and torch each keep the kernels of the last 1,024 shapes, about 1 GB, and few of our shapes recur.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
-
-
-def trim_heap() -> None:
-    """Hand the heap's gaps back between two kinds of work: the tensors of one fit badly into those of the other."""
-    if GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,12 +1,15 @@
-"""The choice of device and precision, a clock that waits for a GPU, and CUDA graphs."""
+"""The choice of device and precision, and connecting the processes that torchrun started."""
 
 import os
 import re
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 
 import torch
+import torch.distributed as dist
 
+from .. import cpu, distributed
 from ..errors import UserError
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -55,34 +58,21 @@ def best_precision(device: torch.device) -> str:
     """bf16 where the hardware multiplies it. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if device.type == "cpu" and cpu_has("avx512_bf16") else "fp32"
+    return "bf16" if device.type == "cpu" and cpu.has("avx512_bf16") else "fp32"
 
 
-def cpu_has(feature: str) -> bool:
-    """Older versions of torch say so only through private functions. Where it cannot tell, the answer is no."""
-    if hasattr(torch.cpu, "get_capabilities"):
-        return bool(torch.cpu.get_capabilities().get(feature))
-    return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
-
-
-def clock() -> float:
-    """Seconds, read once the GPU has done what it was given."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
-    """Record the kernels that `step` launches, and return the function that replays them. Runs `step` once."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # libraries allocate and compile on first use, which a recording does not allow
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    # cuBLAS keeps a workspace for each stream, and streams are reused. Cleared like this, each graph has its own.
-    torch._C._cuda_clearCublasWorkspaces()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        step()
-    torch._C._cuda_clearCublasWorkspaces()
-    return graph.replay
+@contextmanager
+def joined(device: str) -> Iterator[None]:
+    """Connect to the other processes, if there are any."""
+    if distributed.count() == 1 or dist.is_initialized():
+        yield
+        return
+    # AdamW imports this on first use. If the group exists by then, the module keeps it in its default arguments,
+    # and gloo's threads outlive the interpreter, which now and then aborts the exit.
+    import_module("torch.distributed.nn")
+    # Objects go through gloo, which raises if a process has left. In NCCL the others would hang, and could not save.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -2,28 +2,29 @@
 
 import math
 import re
+import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..batch import Ids, log_probs, pack
-from ..config import Config
+from .. import cpu
+from ..batch import Ids, Predictions, pack_completions
+from ..config import Config, Values
+from ..cuda import Graphs
 from ..errors import UserError, read_json
+from ..huggingface import load_model
 from ..model import Architecture, Model
-from ..sampler import Completions
+from ..sampler import Completions, GroupSampler
 from ..task import Completion, Example, Score, Task
 from ..task.loader import with_system
 from ..task.scoring import checked_scores
-from .adapters import CONFIG, load_adapters
 from .device import DTYPES
-from .fast_sampler import FastSampler
-from .huggingface import load_model
-from .memory import Footprint
-from .products import from_fp16, with_matrices
-from .tokenizer import Tokenizer
+from .export import CONFIG, load_adapters
+from .prompts import RunTokenizer
 
 
 @dataclass
@@ -32,11 +33,12 @@ class Setup:
     task: Task
     base: Path  # the folder of the model that training starts from
     architecture: Architecture
-    tokenizer: Tokenizer
+    tokenizer: RunTokenizer
+    derived: Values  # the settings that nobody gave
     splits: dict[str, list[Example]] = field(default_factory=dict)  # usable examples only
     left_out: dict[str, list[Example]] = field(default_factory=dict)
     longest_prompt: int = 0
-    drawn: Counter[str] = field(default_factory=Counter)  # by all its samplers
+    counts: Counter[Any] = field(default_factory=Counter)  # of sampled tokens and of seconds in `score`, for the log
 
     def with_splits(self, splits: dict[str, list[Example]]) -> "Setup":
         """A setup with these examples. A prompt that is too long is left out, never cut: the question may be last."""
@@ -62,9 +64,6 @@ class Setup:
                     setup.left_out[name].append(replace(example, left_out=f"the prompt is {cause}"))
         return setup
 
-    def footprint(self) -> Footprint:
-        return Footprint(self.architecture, self.config, self.longest_prompt)
-
     def load(self, folder: Path) -> Model:
         """A model that will not be trained."""
         return load_model(folder, self.config.device, DTYPES[self.config.precision]).requires_grad_(False)
@@ -72,7 +71,7 @@ class Setup:
     def load_base(self) -> Model:
         """The model that training starts from. Under adapters nothing writes to it, so it can be packed for good."""
         model = self.load(self.base)
-        return with_matrices(model, from_fp16) if self.config.lora_rank else model
+        return cpu.with_layers(model, cpu.stored_in_fp16) if self.config.lora_rank else model
 
     def load_trained(self, folder: Path, base: Model | None = None) -> Model:
         """A run's model/; or `base` with the run's adapters, since merged weights are rounded."""
@@ -82,26 +81,28 @@ class Setup:
             return load_adapters(base or self.load(self.base), self.base, adapters)
         return self.load(folder)
 
-    def sampler(self, model: Model, temperature: float, **options: Any) -> FastSampler:
-        c = self.config
-        options |= {"stop_length": self.tokenizer.stop_length if c.stop_text else None, "drawn": self.drawn}
-        return FastSampler(model, self.tokenizer.stop_ids, c.max_new_tokens, temperature, c.token_budget, **options)
+    def sampler(self, model: Model, temperature: float, longest_prompt: int = 0) -> GroupSampler:
+        return GroupSampler(
+            model=model,
+            ended=self.tokenizer.ended,
+            max_new_tokens=self.config.max_new_tokens,
+            temperature=temperature,
+            token_budget=self.config.token_budget,
+            graphs=Graphs(longest_prompt),
+            counts=self.counts,
+        )
 
     @torch.no_grad()
     def log_probs(self, model: Model, prompt: Ids, completions: Completions) -> list[list[float]]:
         """Of each token of each completion, at the run's temperature."""
         rows: dict[int, list[float]] = {}
-        for batch in pack([prompt + ids[:-1] for ids in completions], self.config.token_budget, model.device):
-            values = log_probs(model, batch, completions, self.config.temperature)
-            rows |= zip(batch.paths, values.tolist(), strict=True)
+        for batch in pack_completions([(prompt, ids) for ids in completions], self.config.token_budget, model.device):
+            rows |= zip(
+                batch.completion_indices,
+                Predictions(model, batch, self.config.temperature).log_probs.tolist(),
+                strict=True,
+            )
         return [rows[r][: len(ids)] for r, ids in enumerate(completions)]
-
-    def has_stop_text(self, ids: Ids) -> bool:
-        return bool(self.config.stop_text) and self.config.stop_text in self.tokenizer.decode(ids)
-
-    def ended(self, ids: Ids) -> bool:
-        """False if the completion was cut off."""
-        return ids[-1] in self.tokenizer.stop_ids or self.has_stop_text(ids)
 
     def encode(self, example: Example) -> Ids:
         """The answer's opening counts as prompt: it is computed once a group, and never sampled or trained on."""
@@ -122,12 +123,14 @@ class Setup:
 
     def score(self, examples: list[Example], groups: list[Completions]) -> list[list[Score]]:
         """Scores [prompt][rollout] of completions [prompt][rollout], from one call of the task."""
+        started = time.monotonic()
         repeated = [example for example, group in zip(examples, groups, strict=True) for _ in group]
         scores = iter(checked_scores(self.task, repeated, [self.decode(ids) for group in groups for ids in group]))
+        self.counts["score_seconds"] += time.monotonic() - started  # type: ignore[assignment]
         return [[next(scores) for _ in group] for group in groups]
 
     def right_answer(self, example: Example) -> Ids:
-        """The example's right answer, as the sampler would draw it after the opening. Empty if there is none."""
+        """The example's right answer, as the sampler would give it after the opening. Empty if there is none."""
         if not (text := self.task.right_answer(example)):
             return []
         opening = self.config.answer_opening
@@ -137,7 +140,13 @@ class Setup:
             if alone.verdict == "correct" and together.verdict != "correct":
                 return []
         ids = self.tokenizer.continuation(rest)
-        return ids if self.has_stop_text(ids) else ids + self.tokenizer.closing(example.messages)
+        is_closed = self.config.stop_text and self.config.stop_text in rest
+        return ids if is_closed else ids + self.tokenizer.closing(example.messages)
+
+    @cached_property
+    def answered(self) -> list[Example]:
+        """The training examples that have a right answer, short enough for the model to give."""
+        return [e for e in self.splits["train"] if 0 < len(self.right_answer(e)) <= self.config.max_new_tokens]
 
     def causes(self, split: str) -> dict[str, int]:
         """How many of a split's rows were left out, by cause."""

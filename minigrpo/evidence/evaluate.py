@@ -13,16 +13,17 @@ import torch
 from tqdm import tqdm
 
 from ..backend.files import read_lines, write_atomically, write_lines
-from ..backend.memory import LOGIT_ROWS
+from ..backend.memory import activations_per_token
+from ..backend.prompts import RunTokenizer
 from ..backend.setup import Setup
-from ..batch import Ids, pack
+from ..batch import Ids, Predictions, pack_completions
 from ..errors import say
 from ..model import Model
 from ..sampler import Completions
 from ..task import Example, Score
 from ..task.scoring import means, top_answer_share
 from .audit import best_constant
-from .comparison import batch_intervals, both_correct, change, describe
+from .comparison import both_correct, change, describe
 from .general import GeneralAbility
 from .record import Record, fingerprint
 from .retry import RETRIES, checked_answers, vote
@@ -30,6 +31,7 @@ from .stats import interval
 from .tables import RETRY, is_logarithm
 
 Groups = list[Completions]  # one for each prompt
+BATCH = 256  # completions that are sampled together, at most
 KL_ROWS = 32  # of the general items, evenly spread; the KL takes two more passes over each
 
 
@@ -45,12 +47,14 @@ class Evaluation:
             task = GeneralAbility(replace(config, columns={}))
             config = replace(config, max_new_tokens=task.max_new_tokens, samples=0, retry=False)
             config = replace(config, answer_opening="", stop_text="")
-            self.general = replace(setup, config=config, task=task).with_splits(task.splits())
+            tokenizer = RunTokenizer(setup.base, config)
+            self.general = replace(setup, config=config, task=task, tokenizer=tokenizer).with_splits(task.splits())
 
     def run(self, folder: Path | None, record: Record | None) -> dict[str, Any]:
         """Figures for the base model, alone or beside that of a run. A `folder` gets them and the answers."""
         setup, self.folder = self.setup, folder
-        self.trained_on = set(record.prompts if record else ())
+        if record:  # its list of prompts may be gone, or may have been written anew by a resume
+            self.trained_on = {*record.prompts, *map(fingerprint, {line["prompt"] for line in record.samples()})}
         models = {"before": setup.load_base()}
         if record:
             trained = setup.load_trained(record.model, models["before"])
@@ -72,8 +76,8 @@ class Evaluation:
             write_atomically(self.folder / "eval.json", text)
         return results
 
-    def glance(self, model: Model) -> dict[str, float]:
-        """The test split's measures, for a step's line of metrics."""
+    def test_metrics(self, model: Model) -> dict[str, float]:
+        """The periodic evaluation of --eval-every, for a step's line of metrics."""
         if not (examples := self.chosen(self.setup, "test")):
             return {}
         scores = self.setup.score(examples, generate(self.setup, model, examples, 0, "test"))
@@ -101,10 +105,7 @@ class Evaluation:
                 groups = draw(setup, model, examples, 0, f"{name}, {side}")
             texts = [setup.decode(group[0]) for group in groups]
             scores[side] = [group[0] for group in setup.score(examples, groups)]
-            result[side], result["intervals"][side] = describe(scores[side])
-            if whole_batch := setup.task.batch_metrics & result[side].keys():
-                by_row = {key: bounds for key, bounds in result["intervals"][side].items() if key not in whole_batch}
-                result["intervals"][side] = by_row | batch_intervals(setup.task, examples, list(texts), result[side])
+            result[side], result["intervals"][side] = describe(scores[side], setup.task.batch_metrics)
             result[side]["top_answer_share"] = top_answer_share(scores[side], texts)
             for line, text, s in zip(lines, texts, scores[side], strict=True):
                 line[side] = {"completion": text, "reward": s.reward, "verdict": s.verdict, "reason": s.reason}
@@ -180,7 +181,9 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
     prompts = [setup.encode(example) for example in examples]
     longest = max(map(len, prompts))
     sampler = setup.sampler(model, c.temperature if samples else 0.0, longest_prompt=longest)
-    size = replace(setup.footprint(), longest_prompt=longest).evaluation_batch(rollouts)
+    a = setup.architecture  # the KV cache may take as much memory as the activations of a training pass
+    cached_tokens = c.token_budget * activations_per_token(a) // (2 * a.layers * a.kv_heads * a.head_width)
+    size = max(1, min(BATCH // rollouts, cached_tokens // (longest + rollouts * c.max_new_tokens)))
     distinct = sorted(set(map(tuple, prompts)))  # prompts that begin alike are prefilled together
     groups: dict[tuple[int, ...], Completions] = {}
     with tqdm(total=len(distinct), desc=label, unit="row", leave=False) as bar:
@@ -194,14 +197,7 @@ def generate(setup: Setup, model: Model, examples: list[Example], samples: int, 
 @torch.no_grad()
 def mean_kl(trained: Model, base: Model, pairs: list[tuple[Ids, Ids]], token_budget: int) -> float:
     """KL(trained || base) over the whole vocabulary, averaged over the answers' tokens in (prompt, answer) pairs."""
-    answers = [answer for _, answer in pairs]
-    sequences = [prompt + answer[:-1] for prompt, answer in pairs]
     total = 0.0
-    for batch in tqdm(pack(sequences, token_budget, base.device), desc="KL", leave=False):
-        hidden = [model(batch.tokens, batch.positions, batch.mask).flatten(0, 1) for model in (trained, base)]
-        targets = batch.targets(answers)
-        places = targets.places[targets.pair_of[targets.pair_of > 0] - 1]  # of every token, shared or not
-        for chunk in places.split(LOGIT_ROWS):
-            p, q = (model.logits(h[chunk]).log_softmax(-1) for model, h in zip((trained, base), hidden, strict=True))
-            total += float((p.exp() * (p - q)).sum())
-    return total / sum(map(len, answers))
+    for batch in tqdm(pack_completions(pairs, token_budget, base.device), desc="KL", leave=False):
+        total += float(Predictions(base, batch, 1.0).log_probs_and_kl(Predictions(trained, batch, 1.0))[1].sum())
+    return total / sum(len(answer) for _, answer in pairs)

@@ -2,23 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from ..backend.files import read_lines
-from ..config import Config, every_setting
 from ..errors import UserError, read_json
 from .record import WATCHING, Record, read_record
 from .source import short_digest
-from .stats import difference_over_seeds
-from .tables import number, sections
+from .stats import difference_over_seeds, verdict_of
+from .tables import number, sections, signed
 
 IGNORED = WATCHING - {"label"} | {"seed", "date", "revision", "eval_data"}
-FIRST_NAMED = ("task", "model", "algorithm", "lora_rank", "warm_start", "own")  # other settings follow from these
 NAME_WIDTH = 36
 ADVICE = (
     "A setting is not ranked if its runs had another task, or answered other rows, than the first. Have them all answer"
@@ -48,18 +46,22 @@ class Run:
     def measure(self, section: str) -> str:
         return "accuracy" if "accuracy" in self.results.get(section, {}).get("before", {}) else "reward"
 
+    def listed(self, keys: list[str]) -> str:
+        return " ".join(f"{key}={self.settings.get(key, 'default')}" for key in keys)
+
     def took_same_test(self, other: "Run", section: str) -> bool:
-        differing = {k for k in self.settings | other.settings if self.settings.get(k) != other.settings.get(k)}
+        """Whether both answered the same rows, perhaps in other words, and were measured in the same way."""
+        changed = differing([self, other])
         tasks = {Path(run.settings.get("task", "")).name for run in (self, other)}
-        if len(tasks) > 1 or "reward.correct" in differing or self.measure(section) != other.measure(section):
+        if len(tasks) > 1 or "reward.correct" in changed or self.measure(section) != other.measure(section):
             return False
         rewritten = len({run.settings.get("source.reward") for run in (self, other)} - {"unknown", None}) > 1
-        if self.measure(section) == "reward" and (rewritten or any(key.startswith("reward.") for key in differing)):
+        if self.measure(section) == "reward" and (rewritten or any(key.startswith("reward.") for key in changed)):
             return False
         ours, theirs = self.rows(section), other.rows(section)
         if [line["prompt"] for line in ours] == [line["prompt"] for line in theirs]:
             return True
-        reworded = any(key.startswith(("reward.", "system")) for key in differing) and "inputs" not in differing
+        reworded = any(key.startswith(("reward.", "system")) for key in changed) and "inputs" not in changed
         return reworded and [Path(a["source"]).name for a in ours] == [Path(b["source"]).name for b in theirs]
 
 
@@ -72,110 +74,101 @@ def read_run(folder: Path) -> Run:
     results = read_json(folder / "eval.json")
     given = {"model": results["model"]}  # all that is known of a model that was only evaluated
     if (folder / "config.yaml").exists():
-        record = read_record(folder, strict=False)
-        # A setting that it lacks came later, and its default is how things were. A clip bound is null in that case.
-        given = every_setting(Config()) | {"clip_low": None, "clip_high": None} | record.settings
-        for name in ("reward", "options"):
-            given |= {f"{name}.{key}": value for key, value in given.pop(name).items()}
-        given |= code_of(record) | {"steps": steps_of(record)}
-        held_out = Path(given.get("eval_data") or "?").name  # inputs are known by their content, wherever they are
-        files = {name: content for name, content in record.sha256.items() if os.path.isabs(name)}
-        given["inputs"] = sorted(content[:6] for name, content in files.items() if Path(name).name != held_out)[:8]
-        given |= {key: Path(given[key]).name for key in ("data", "db", "model") if os.path.isabs(given.get(key) or "")}
+        given = recorded(read_record(folder, strict=False))
     settings = {key: spelt(value) for key, value in given.items() if key not in IGNORED and value not in (None, [], {})}
     return Run(folder, given.get("seed"), settings, sections(results), list(read_lines(folder / "answers.jsonl")))
 
 
-def steps_of(record: Record) -> int | None:
-    """Those that the model took, since a run may have been stopped. None if it went on to its limit of tokens."""
+def recorded(record: Record) -> dict[str, Any]:
+    """All that is known to have decided a run's results: its settings, the steps it took, its inputs and its code."""
+    given = dict(record.settings)
+    for name in ("reward", "options"):
+        given |= {f"{name}.{key}": value for key, value in given.pop(name, {}).items()}
+    # A run may have been stopped early. One that reached its limit of tokens is alike whatever steps that took.
     steps = islice(read_lines(record.run / "metrics.jsonl"), record.exported or None)
     tokens = [line.get("sampled_tokens", 0) for line in steps]
-    return None if 0 < record.settings.get("max_sampled_tokens", 0) <= sum(tokens) else len(tokens)
-
-
-def code_of(record: Record) -> dict[str, Any]:
-    """The names of a script's functions, and a digest of each kind of source in each version that the run had."""
-    functions = record.sources[-1].get("functions", {}) if record.sources else {}
-    code: dict[str, Any] = {"own": [function["name"] for function in functions.values()] or record.functions}
+    given["steps"] = None if 0 < given.get("max_sampled_tokens", 0) <= sum(tokens) else len(tokens)
+    # Input files are known by their content, wherever they are.
+    held_out = Path(given.get("eval_data") or "?").name
+    files = [name for name in record.sha256 if os.path.isabs(name) and Path(name).name != held_out]
+    given["inputs"] = short_digest(str(sorted(record.sha256[name] for name in files)))[:8]
+    given |= {key: Path(given[key]).name for key in ("data", "db", "model") if os.path.isabs(given.get(key) or "")}
+    # A script's functions are named, and each kind of source has a digest for each version that the run had.
+    sources = record.sources or [{}]
+    given["own"] = [function["name"] for function in sources[-1].get("functions", {}).values()] or record.functions
     for kind in ("core", "reward", "libraries", "functions"):
-        versions = (json.dumps(version.get(kind)) for version in record.sources or [{}])
-        digests = ["unknown" if text == "null" else short_digest(text)[:8] for text, _ in groupby(versions)]
-        code[f"source.{kind}"] = digests
-    return code
+        versions = groupby(json.dumps(source.get(kind)) for source in sources)
+        given[f"source.{kind}"] = ["unknown" if text == "null" else short_digest(text)[:8] for text, _ in versions]
+    return given
 
 
 def spelt(value: Any) -> str:
-    return ",".join(map(spelt, value)) if isinstance(value, list) else value if isinstance(value, str) else repr(value)
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def pooled(folders: list[Path]) -> Pools:
-    """Two runs with the same settings and seed must differ in something unrecorded, so they are kept apart."""
+    """A pool is named by its label, or by the settings that differ. Where that is long or not unique, by a folder."""
     pools: list[list[Run]] = []
     for run in map(read_run, dict.fromkeys(folders)):
-        alike = (pool for pool in pools if all(r.settings == run.settings and r.seed != run.seed for r in pool))
-        if pool := next(alike, None):
-            pool.append(run)
+        for pool in pools:
+            # Two runs with the same settings and seed must differ in something unrecorded, so they are kept apart.
+            if all(other.settings == run.settings and other.seed != run.seed for other in pool):
+                pool.append(run)
+                break
         else:
             pools.append([run])
-    labels = [pool[0].settings.get("label", "") for pool in pools]
-    is_named = [bool(own) and labels.count(own) == 1 for own in labels]
-    keys: list[str] = []  # as few as tell the pools apart
-    for key in (*FIRST_NAMED, *differing(pools)):
-        if len({label(pool, [*keys, key]) for pool in pools}) > len({label(pool, keys) for pool in pools}):
-            keys.append(key)
-    names = [labels[n] if is_named[n] else label(pool, keys) for n, pool in enumerate(pools)]
-    fits = [names.count(name) == 1 and (is_named[n] or 0 < len(name) <= NAME_WIDTH) for n, name in enumerate(names)]
-    return {names[n] if fits[n] else str(pool[0].folder): pool for n, pool in enumerate(pools)}
+    keys = [key for key in differing([pool[0] for pool in pools]) if not key.startswith(("label", "source."))]
+    named = {}
+    for pool in pools:
+        name = pool[0].settings.get("label") or pool[0].listed(keys)
+        fits = name not in named and ("label" in pool[0].settings or 0 < len(name) <= NAME_WIDTH)
+        named[name if fits else str(pool[0].folder)] = pool
+    return named
 
 
-def differing(pools: Iterable[list[Run]]) -> list[str]:
-    settings = [pool[0].settings for pool in pools]
-    return [key for key in {k: 0 for s in settings for k in s} if len({s.get(key) for s in settings}) > 1]
+def differing(runs: list[Run]) -> list[str]:
+    keys = dict.fromkeys(chain(*(run.settings for run in runs)))
+    return [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
 
 
-def label(pool: list[Run], keys: list[str]) -> str:
-    return " ".join(f"{key}={pool[0].settings.get(key, 'default')}" for key in keys)
-
-
-def legend(pools: Pools) -> list[str]:
-    keys = differing(pools.values())
-    return [f"{name}: {', '.join(str(r.folder) for r in p)}. {label(p, keys)}".strip() for name, p in pools.items()]
+def legend(pools: Pools) -> Iterator[str]:
+    keys = differing([pool[0] for pool in pools.values()])
+    for name, pool in pools.items():
+        yield f"{name}: {', '.join(str(run.folder) for run in pool)}. {pool[0].listed(keys)}".strip()
 
 
 def compared(pools: Pools, section: str) -> tuple[list[list[str]], list[str]]:
     """A table of one section, and what it shows in sentences."""
-    pools = {name: runs for name, pool in pools.items() if (runs := [run for run in pool if run.rows(section)])}
+    answered = ((name, [run for run in pool if run.rows(section)]) for name, pool in pools.items())
+    pools = {name: pool for name, pool in answered if pool}
     first_name, first = next(iter(pools.items()))
-    measure, notes = first[0].measure(section), []
     table = [["setting", "seeds", "untrained", "trained ± spread", "less the first [95%]", ""]]
+    notes = [f"{section}: {first[0].measure(section)} on {len(first[0].rows(section))} rows"]
     for name, pool in pools.items():
-        own = pool[0].measure(section)
-        before, after = ([fmean(run.values(section, side)) for run in pool] for side in ("before", "after"))
-        spread = f" ± {number(own, stdev(after))}" if len(after) > 1 else ""
-        cells = [name, str(len(after)), number(own, fmean(before)), number(own, fmean(after)) + spread]
+        measure, gain, verdict = pool[0].measure(section), "", ""
         if not all(run.took_same_test(first[0], section) for run in (*first, *pool)):
-            table.append([*cells, "", "not ranked"])
+            verdict = "not ranked"
             notes.append(ADVICE)
-        elif pool is first:
-            table.append([*cells, "", ""])
-        else:
-            ours, theirs = ([run.values(section) for run in p] for p in (pool, first))
+        elif pool is not first:
+            ours, theirs = [run.values(section) for run in pool], [run.values(section) for run in first]
             difference, low, high = difference_over_seeds(ours, theirs, comparisons=len(pools) - 1)
-            form = "+.1%" if measure == "accuracy" else "+.3g"
-            verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
+            gain, verdict = signed(measure, difference, (low, high)), verdict_of(low, high)
             if min(len(ours), len(theirs)) < 2:
-                verdict, note = "needs seeds", "With one seed, an interval covers the rows alone. Run two more seeds."
+                verdict = "needs seeds"
+                notes.append("With one seed, an interval covers the rows alone. Run two more seeds.")
             elif verdict == "within noise":
-                note = f"{name} and {first_name} differ by no more than rows and seeds do."
+                notes.append(f"{name} and {first_name} differ by no more than rows and seeds do.")
             else:
-                note = f"{name} is {verdict} than {first_name}."
-            table.append([*cells, f"{difference:{form}} [{low:{form}}, {high:{form}}]", verdict])
-            notes.append(note)
-    if any(run.results[section].get("trained_on") for pool in pools.values() for run in pool):
+                notes.append(f"{name} is {verdict} than {first_name}.")
+        before = number(measure, fmean(fmean(run.values(section, "before")) for run in pool))
+        after = [fmean(run.values(section)) for run in pool]
+        spread = f" ± {number(measure, stdev(after))}" if len(pool) > 1 else ""
+        table.append([name, str(len(pool)), before, number(measure, fmean(after)) + spread, gain, verdict])
+    if any(run.results[section].get("trained_on") for run in chain(*pools.values())):
         notes.append("NOT HELD OUT: some of these rows are training rows.")
-    return table, [f"{section}: {measure} on {len(first[0].rows(section))} rows", *dict.fromkeys(notes)]
+    return table, list(dict.fromkeys(notes))
 
 
 def comparisons(pools: Pools) -> dict[str, tuple[list[list[str]], list[str]]]:
-    names = {name: 0 for pool in pools.values() for run in pool for name in run.results if run.rows(name)}
-    return {name: compared(pools, name) for name in names}
+    names = [name for run in chain(*pools.values()) for name in run.results if run.rows(name)]
+    return {name: compared(pools, name) for name in dict.fromkeys(names)}

@@ -3,9 +3,10 @@
 import base64
 import io
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,59 +14,51 @@ from typing import Any
 import jinja2
 
 from ..backend.files import read_lines, write_atomically
-from ..errors import read_json
-from .pooling import comparisons, legend, pooled
+from ..errors import read_json, read_text
+from .pooling import Pools, comparisons, legend, pooled
 from .tables import headline, is_logarithm, sections, table
 
 EXAMPLES = 5  # of each kind of changed row
 SMOOTHING = 10  # steps in a running mean
-FLAT = ("flat_share", "flat_right_share", "flat_wrong_share", "flat_other_share")
+PLOTTED = ("reward", "accuracy", "eval_accuracy", "flat_share", "entropy", "kl", "completion_length", "grad_norm")
 
 Lines = list[dict[str, Any]]
+History = dict[str, dict[int, float]]  # metric -> step -> value
 
 
 def write_report(folders: list[Path], path: Path) -> Path:
     """One run in detail, or several pooled over their seeds."""
-    parts: list[dict[str, Any]]
-    if len(folders) > 1:
-        pools = pooled(folders)
-        title, notes = " and ".join(pools), legend(pools)
-        histories = {name: mean_history([run.folder for run in pool]) for name, pool in pools.items()}
-        parts = [
-            {"name": sentences[0], "headlines": [(text, {}) for text in sentences[1:]], "table": rows}
-            for rows, sentences in comparisons(pools).values()
-        ]
-    else:
-        (folder,), notes = folders, []
-        title, figures = folder.resolve().name, folder / "eval.json"
-        histories = {title: mean_history(folders)}
-        parts = [
-            {"name": name, "headlines": [(headline(name, part), part.get("change", {}))], "table": table(part)}
-            | {"constant": part.get("constant_answer")}
-            for name, part in (sections(read_json(figures)) if figures.exists() else {}).items()
-        ]
-    histories = {name: history for name, history in histories.items() if history}
-    jinja = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    page = jinja.get_template("report.html").render(
-        title=title,
-        notes=notes,
-        sections=parts,
-        trained=bool(histories),
-        plot=base64.b64encode(plot(histories)).decode() if histories and find_spec("matplotlib") else None,
-        smoothing=SMOOTHING,
-        changed=changed_rows(folders[0]) if len(folders) == 1 else {},
-        groups=some_groups(folders[0]) if len(folders) == 1 else [],
-    )
-    write_atomically(path, page)
+    page = about_run(folders[0]) if len(folders) == 1 else about_pools(pooled(folders))
+    histories = {name: history for name, runs in page["curves"].items() if (history := mean_history(runs))}
+    png = base64.b64encode(plot(histories)).decode() if histories and find_spec("matplotlib") else None
+    template = jinja2.Template(read_text(Path(__file__).with_suffix(".html")), autoescape=True)
+    write_atomically(path, template.render(page, trained=bool(histories), plot=png, smoothing=SMOOTHING))
     return path
 
 
-def mean_history(folders: list[Path]) -> Lines:
-    """Each step's metrics, averaged over the runs that have them."""
-    history = []
+def about_run(folder: Path) -> dict[str, Any]:
+    title, figures, parts = folder.resolve().name, folder / "eval.json", []
+    for name, split in sections(read_json(figures) if figures.exists() else {"splits": {}}).items():
+        parts.append(split | {"name": name, "headlines": [headline(name, split)], "table": table(split)})
+    examples = {"changed": changed_rows(folder), "groups": some_groups(folder)}
+    return {"title": title, "sections": parts, "curves": {title: [folder]}, **examples}
+
+
+def about_pools(pools: Pools) -> dict[str, Any]:
+    parts = [{"name": name, "headlines": notes, "table": rows} for rows, (name, *notes) in comparisons(pools).values()]
+    curves = {}
+    for name, pool in pools.items():
+        curves[name] = [run.folder for run in pool]
+    return {"title": " and ".join(pools), "notes": legend(pools), "sections": parts, "curves": curves}
+
+
+def mean_history(folders: list[Path]) -> History:
+    """Each metric at each step that all these runs took, averaged over the runs that have it."""
+    history: History = defaultdict(dict)
     for lines in zip(*(read_lines(folder / "metrics.jsonl") for folder in folders), strict=False):
-        values = {key: [line[key] for line in lines if line.get(key) is not None] for line in lines for key in line}
-        history.append({key: fmean(some) if some else None for key, some in values.items()})
+        for name in dict.fromkeys(chain(*lines)):
+            if values := [line[name] for line in lines if line.get(name) is not None]:
+                history[name][lines[0]["step"]] = fmean(values)
     return history
 
 
@@ -102,42 +95,26 @@ def some_groups(folder: Path) -> list[Lines]:
     return [group for place, group in enumerate(groups()) if place in chosen]
 
 
-def plot(histories: dict[str, Lines]) -> bytes:
-    """The curves as a PNG."""
+def plot(histories: dict[str, History]) -> bytes:
+    """The curves as a PNG, with a panel for each metric and a line for each run."""
     from matplotlib.figure import Figure
 
-    keys = list(dict.fromkeys(key for history in histories.values() for line in history for key in line))
-    rates = [key for key in keys if key.endswith("_rate") and not key.startswith(("eval_", "learning_"))]
-    shares = [*rates, "accuracy"] if rates else [key for key in keys if key.startswith("verdict/")] or ["cut_off_share"]
-    panels = {
-        "reward": ["reward"],
-        "share of completions": shares + ["eval_accuracy"] * ("eval_accuracy" in keys),
-        "share of groups that are flat": [key for key in FLAT if key in keys],
-        "entropy, nats a token": ["entropy"],
-        "KL from the reference": ["kl"],
-        "completion length, tokens": ["completion_length"],
-        "learning rate": ["learning_rate"],
-        "gradient norm": ["grad_norm"],
-    }
-    figure = Figure(figsize=(11, 11), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(4, 2).flat, panels.items(), strict=True):
+    logged = dict.fromkeys(chain(*histories.values()))
+    names = [name for name in PLOTTED if name in logged]
+    names += [name for name in logged if name.endswith("_rate") and not name.startswith("eval_")]
+    height = math.ceil(len(names) / 3)
+    figure = Figure(figsize=(11, 2.6 * height), layout="constrained")
+    for place, name in enumerate(names, start=1):
+        axes = figure.add_subplot(height, 3, place, title=name, xlabel="step")
+        window = 1 if name in ("eval_accuracy", "learning_rate") else SMOOTHING
         for r, (run, history) in enumerate(histories.items()):
-            for n, name in enumerate(names):
-                points = [(line["step"], line.get(name, 0 if "verdict/" in name else None)) for line in history]
-                steps, values = [s for s, v in points if v is not None], [v for _, v in points if v is not None]
-                window = 1 if name.startswith(("eval_", "learning_")) else SMOOTHING
-                smooth = [fmean(values[max(0, i + 1 - window) : i + 1]) for i in range(len(values))]
-                if len(names) == 1:
-                    axes.plot(steps, values, color=f"C{r}", alpha=0.25)
-                    axes.plot(steps, smooth, color=f"C{r}", label=run.replace("$", r"\$"))
-                else:
-                    label = name.removeprefix("verdict/").replace("$", r"\$") if r == 0 else None
-                    axes.plot(steps, smooth, color=f"C{n}", linestyle=["-", "--", ":"][r % 3], label=label)
-        styles = " (solid, dashed, dotted: the runs in order)" * (len(names) > 1 and len(histories) > 1)
-        axes.set(title=title + styles, xlabel="step")
-        axes.spines[["top", "right"]].set_visible(False)
-        if len(names) > 1 or len(histories) > 1:
-            axes.legend(fontsize=8, frameon=False)
+            curve = history.get(name, {})
+            steps, values = list(curve), list(curve.values())
+            smooth = [fmean(values[max(0, n + 1 - window) : n + 1]) for n in range(len(values))]
+            axes.plot(steps, values, color=f"C{r}", alpha=0.25)
+            axes.plot(steps, smooth, color=f"C{r}", label=run.replace("$", r"\$"))  # a bare $ would begin a formula
+    if len(histories) > 1:
+        figure.axes[0].legend(fontsize=8, frameon=False)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=110)
     return png.getvalue()

@@ -1,4 +1,4 @@
-"""Answering without a right answer to compare with: check the greedy one, and if it is unusable, draw more and vote."""
+"""Answering with no right answer at hand: check the greedy answer, and if it is unusable, sample more and vote."""
 
 from collections import Counter
 
@@ -17,7 +17,9 @@ def checked_answers(setup: Setup, examples: list[Example], completions: list[Ids
     if answers is None:
         return [Answer(text) for text in texts]
     cut_off = f"cut off at {setup.config.max_new_tokens} tokens (--max-new-tokens)"
-    return [a if setup.ended(ids) else a.refused(cut_off) for a, ids in zip(answers, completions, strict=True)]
+    return [
+        a if setup.tokenizer.ended(ids) else a.refused(cut_off) for a, ids in zip(answers, completions, strict=True)
+    ]
 
 
 def vote(setup: Setup, example: Example, group: Completions) -> tuple[Ids, Answer] | None:

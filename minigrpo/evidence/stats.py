@@ -1,4 +1,4 @@
-"""Intervals and the paired test. All intervals are 95%."""
+"""Intervals, and the paired test that decides whether a change is more than noise. All intervals are 95%."""
 
 import math
 from bisect import bisect
@@ -24,20 +24,43 @@ def normal_interval(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values) - margin, fmean(values) + margin
 
 
+def paired_test(gains: Sequence[float]) -> tuple[float, float]:
+    """The two-sided p that the rows' mean gain is 0, and the margin of that mean's interval.
+
+    A true mean of m is tested by z = (|sum(gain - m)| - c) / sqrt(sum((gain - m)^2)). The continuity correction c is
+    the largest gain or loss, so on right and wrong answers the test of m = 0 is McNemar's, with that correction.
+    The interval holds every m with z <= Z, and so it excludes 0 exactly when p < 0.05.
+    """
+    n, c = len(gains), max(map(abs, gains))
+    if not c:
+        return 1.0, 0.0
+    p = 2 * NormalDist().cdf(-max(0.0, abs(sum(gains)) - c) / math.hypot(*gains))
+    if n <= Z**2:  # z stays below sqrt(n), so three rows rule out no mean at all
+        return p, math.inf
+    scatter = (n - 1) * variance(gains)
+    return p, (c + Z * math.sqrt((c**2 + (n - Z**2) * scatter) / n)) / (n - Z**2)  # the root of z = Z
+
+
+def verdict_of(low: float, high: float) -> str:
+    """Every verdict is read from the interval that is printed beside it, so that the two cannot disagree."""
+    return "better" if low > 0 else "worse" if high < 0 else "within noise"
+
+
 def difference_over_seeds(
     ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]], comparisons: int = 1
 ) -> tuple[float, float, float]:
     """The difference of two means over [seed][row], and an interval for other seeds and other rows.
 
     The variances of each side's seeds and of the paired rows add up, with Welch's degrees of freedom. With several
-    `comparisons`, each gets its share of the 5%.
+    `comparisons`, each gets its share of the 5%. Seeds cannot make up for too few rows, so the interval is never
+    narrower than the paired test's.
     """
     by_row = [fmean(a) - fmean(b) for a, b in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)]
-    samples = [values for values in (by_row, list(map(fmean, ours)), list(map(fmean, theirs))) if len(values) > 1]
-    terms = [(variance(values) / len(values), len(values) - 1) for values in samples]
+    samples = (by_row, list(map(fmean, ours)), list(map(fmean, theirs)))
+    terms = [(variance(values) / len(values), len(values) - 1) for values in samples if len(values) > 1]
     total = sum(term for term, _ in terms)
     freedom = total**2 / sum(term**2 / degrees for term, degrees in terms) if total else 1
-    margin = t_quantile(1 - 0.05 / comparisons, freedom) * math.sqrt(total)
+    margin = max(t_quantile(1 - 0.05 / comparisons, freedom) * math.sqrt(total), paired_test(by_row)[1])
     return fmean(by_row), fmean(by_row) - margin, fmean(by_row) + margin
 
 
@@ -46,16 +69,3 @@ def t_quantile(coverage: float, freedom: float, steps: int = 4000) -> float:
     angles = [(n + 0.5) / steps * math.pi / 2 for n in range(steps)]
     mass = list(accumulate(math.cos(angle) ** (freedom - 1) for angle in angles))
     return math.sqrt(freedom) * math.tan(angles[bisect(mass, coverage * mass[-1])])
-
-
-def detectable_gain(rows: int) -> float:
-    """The gain that the paired test finds four times in five, if a quarter of the rows change. It needs 6 that do."""
-    return max((Z + NormalDist().inv_cdf(0.8)) * math.sqrt(0.25 / rows), 6 / rows)
-
-
-def sign_test(rose: int, fell: int) -> float:
-    """The two-sided p of so uneven a split of the rows that changed. On right and wrong it is McNemar's exact test."""
-    n, ways, tail = rose + fell, 1, 0
-    for k in range(min(rose, fell) + 1):
-        tail, ways = tail + ways, ways * (n - k) // (k + 1)
-    return min(1.0, 2 * tail / 2**n)

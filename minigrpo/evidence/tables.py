@@ -1,9 +1,11 @@
 """The figures of eval.json, as sentences and tables."""
 
 import math
+from itertools import chain
 from typing import Any
 
 from ..errors import printable
+from .stats import verdict_of
 
 SIDES = ("before", "warm", "after")
 RETRY = "with_retry_accuracy"
@@ -31,42 +33,46 @@ def number(name: str, value: float | None) -> str:
     return f"{value:.1%}" if is_share(name) else f"{value:.4g}"
 
 
+def signed(measure: str, difference: float, bounds: tuple[float, float] | None) -> str:
+    form = "+.1%" if measure == "accuracy" else "+.4g"
+    return f"{difference:{form}} [{bounds[0]:{form}}, {bounds[1]:{form}}]" if bounds else f"{difference:{form}}"
+
+
 def sections(results: dict[str, Any]) -> dict[str, Any]:
     return results["splits"] | ({"general ability": results["general"]} if "general" in results else {})
 
 
 def headline(name: str, split: dict[str, Any], public: bool = False) -> str:
     """One split's result in a sentence. If `public`, it names no row and no cause, since those may quote the data."""
-    left_out = ", ".join(f"{count} because {cause}" for cause, count in split["left_out"].items())
-    left_out = str(sum(split["left_out"].values())) if public and left_out else left_out
-    rows = f"{split['rows']} rows" + f" (left out: {left_out})" * bool(left_out)
+    rows = f"{split['rows']} rows"
+    if causes := ", ".join(f"{count} because {cause}" for cause, count in split["left_out"].items()):
+        rows += f" (left out: {sum(split['left_out'].values()) if public else causes})"
     if not split["rows"]:
         return f"{name}: {rows}"
     if seen := split.get("trained_on"):
         rows += f" (NOT HELD OUT: {len(seen)} of them are training rows{'' if public else f', such as {seen[0]}'})"
     measure = "accuracy" if "accuracy" in split["before"] else "reward"
     figures = " -> ".join(number(measure, split[side].get(measure)) for side in SIDES if side in split)
-    start = f"{name}: {measure} {figures} on {rows}"
+    text = f"{name}: {measure} {figures} on {rows}"
     if "warm" in split:
-        start += f". The warm start: {verdict(split['warm_change'])}. GRPO: {verdict(split['grpo_change'])}"
+        text += f". The warm start: {verdict(split['warm_change'])}. GRPO: {verdict(split['grpo_change'])}"
     elif "change" in split:
-        start += f": {verdict(split['change'])}"
+        text += f": {verdict(split['change'])}"
     both = split.get("both_correct", {})
     for metric, bounds in both.get("change", {}).items():
         path = " -> ".join(number(metric, both[side][metric]) for side in ("before", "after"))
         factor, low, high = (number(metric, bound) for bound in bounds)
-        start += f". On the {both['rows']} rows that both get right, {title(metric)} {path}: x {factor} [{low}, {high}]"
-    retries = " -> ".join(number(RETRY, split[side][RETRY]) for side in SIDES if RETRY in split.get(side, {}))
-    return f"{start}. Not greedy, but with retry: {retries}" if retries else start
+        text += f". On the {both['rows']} rows that both get right, {title(metric)} {path}: x {factor} [{low}, {high}]"
+    return text
 
 
 def verdict(change: dict[str, Any]) -> str:
-    form, (low, high) = "+.1%" if change["measure"] == "accuracy" else "+.4g", change["interval"]
     word = "WORSE, a significant drop" if change["verdict"] == "worse" else change["verdict"]
-    if word == "within noise" and not low <= 0 <= high:
-        word += f" by the count of rows that rose and fell, though the mean {change['measure']}'s interval excludes 0"
+    bounds = change["interval"]
+    if bounds and verdict_of(*bounds) != change["verdict"]:  # in an earlier release's file, two tests gave these
+        bounds = None
     counts = f"{change['fixed']} fixed, {change['broken']} broken, p = {change['p']:.2g}"
-    return f"{word}. {change['difference']:{form}} [{low:{form}}, {high:{form}}]; {counts}"
+    return f"{word}. {signed(change['measure'], change['difference'], bounds)}; {counts}"
 
 
 def table(split: dict[str, Any]) -> list[list[str]]:
@@ -81,8 +87,10 @@ def table(split: dict[str, Any]) -> list[list[str]]:
             cells[f"{name} where both are right"] = number(name, value)
         if side == "after" and "kl" in split:
             cells["KL from the base model"] = number("kl", split["kl"])
-    names = dict.fromkeys(name for cells in columns.values() for name in cells)
-    return [["", *columns], *([title(name), *(cells.get(name, "-") for cells in columns.values())] for name in names)]
+    rows = [["", *columns]]
+    for name in dict.fromkeys(chain(*columns.values())):
+        rows.append([title(name), *(cells.get(name, "-") for cells in columns.values())])
+    return rows
 
 
 def aligned(rows: list[list[str]]) -> str:

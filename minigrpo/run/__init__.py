@@ -1,1 +1,7 @@
-"""Everything around the loop: preparing a run, its folder, saving and resuming, logs and warnings."""
+"""What surrounds the training loop: a run's settings, its folder, saving and resuming, and the commands of eval.py."""
+
+from pathlib import Path
+
+# A wheel has train.py in this folder. In a checkout, this makes the one at the top importable by the same name.
+if not Path(__file__).with_name("train.py").exists():
+    __path__.append(str(Path(__file__).resolve().parents[2]))

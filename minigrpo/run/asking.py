@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..backend.products import prepacked, with_matrices
 from ..config import Config
+from ..cpu import prepacked, with_layers
 from ..errors import say
 from ..evidence.record import read_record
 from ..evidence.retry import RETRIES, checked_answers, vote
 from ..task import Answer, Example
-from .exporting import is_stale
 from .prepare import prepare
+from .results import is_stale
 from .resuming import check_base
 from .settings import Choices
 
@@ -31,27 +31,22 @@ class Assistant:
         if record and not record.settings["lora_rank"]:  # only adapters need the base model
             choices = replace(choices, config=replace(choices.config, model=str(record.model)))
         self.setup = setup = prepare(choices, "ask")
-        blank = setup.asked("?")  # a mistake in the task's settings shows before the model loads
+        setup.asked("?")  # a mistake in the task's settings shows before the model loads
         if record and record.settings["lora_rank"]:
             check_base(record, setup.base)
             model = setup.load_trained(record.model)
         else:
             model = setup.load(setup.base)
-        model = with_matrices(model, prepacked)  # once for all questions, since these weights do not change
+        model = with_layers(model, prepacked)  # once for all questions, since these weights do not change
         self.sampler = setup.sampler(model, 0.0, longest_prompt=setup.config.max_prompt_tokens)
-        if not self.length_problem(blank):  # computes what every prompt begins with, such as the schema
-            self.sampler.remember(setup.encode(blank))
-
-    def length_problem(self, example: Example) -> str:
-        return "".join(e.left_out for e in self.setup.with_splits({"": [example]}).left_out[""])
 
     def ask(self, question: str) -> Answer:
         """The greedy answer if it is usable; else the commonest usable one of eight; else one that is not `ok`."""
         if not question.strip():
             return Answer(None, "the question is empty")
         setup, example = self.setup, self.setup.asked(question.encode(errors="replace").decode())
-        if problem := self.length_problem(example):
-            return Answer(None, problem)
+        if too_long := setup.with_splits({"": [example]}).left_out[""]:
+            return Answer(None, too_long[0].left_out)
         (greedy,) = checked_answers(setup, [example], self.draw(example, 0.0, 1))
         if greedy.ok:
             return greedy

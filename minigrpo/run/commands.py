@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ..backend.files import locked
+from ..config import given
 from ..errors import UserError, printable, say
 from ..evidence.audit import audit
 from ..evidence.pooling import comparisons, legend, pooled
@@ -16,7 +18,6 @@ from ..evidence.tables import aligned, as_text
 from ..task import Answer, Score
 from ..task.loader import with_system
 from ..task.scoring import checked_scores, idle_options
-from .folder import locked
 from .settings import Choices, configured
 
 AUDIT_ROWS = 200
@@ -24,7 +25,7 @@ SHOWN_ROWS, SHOWN_WIDTH = 20, 60  # of a result's table, and of one of its cells
 
 
 def rescore(choices: Choices) -> int:
-    task = configured([{"answer_opening": ""}, *choices.layers()])  # nobody began these completions for their writer
+    task, _ = configured([{"answer_opening": ""}, *choices.layers()])  # nobody began these completions for their writer
     if not (config := task.config).data:
         raise UserError("--rescore needs --data, with a `completion` in each row")
     rows = task.read(config.data)
@@ -45,7 +46,7 @@ def rescore(choices: Choices) -> int:
 
 
 def audit_reward(choices: Choices) -> int:
-    task = configured([*choices.layers(), {"holdout": 0}])
+    task, _ = configured([*choices.layers(), {"holdout": 0}])
     splits = task.splits()
     examples = [e for e in splits.get("train") or splits.get("test", []) if not e.left_out]
     if not examples:
@@ -58,7 +59,7 @@ def audit_reward(choices: Choices) -> int:
 
 def evaluate(choices: Choices) -> int:
     """Only a flag's `out` and `eval_examples` count here: those of a file are meant for training."""
-    flags, record = vars(choices.config), choices.record
+    flags, record = given(choices.config), choices.record
     run = record.model.parent if record else None  # one with no model is refused
     folder = Path(flags["out"]) if "out" in flags else run
     if flags.get("eval_examples") == 0:
@@ -68,9 +69,9 @@ def evaluate(choices: Choices) -> int:
     if "data" in flags and "eval_data" not in flags:
         choices = replace(choices, config=replace(choices.config, data="", eval_data=flags["data"]))
     from ..evidence.evaluate import Evaluation
-    from .card import update_figures
-    from .exporting import export_saved, is_stale
+    from .card import write_card
     from .prepare import prepare
+    from .results import export_saved, is_stale
     from .resuming import check_base, check_holdout
 
     setup = prepare(choices, "evaluate")
@@ -85,7 +86,7 @@ def evaluate(choices: Choices) -> int:
                 export_saved(setup, record)
         print(as_text(Evaluation(setup, flags.get("eval_examples")).run(folder, record)))
         if record and folder and folder.samefile(record.run):
-            update_figures(record.run)
+            write_card(record, record.run)
         if folder:
             say(f"report: {write_report([folder], folder / 'report.html')}")
     return 0

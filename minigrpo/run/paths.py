@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-from ..backend.files import digest
-from ..config import Settings
-from ..errors import say
+from ..config import Values
 from ..evidence.record import Record
 
 
-def with_paths(settings: Settings, change: Callable[[str], str]) -> Settings:
+def with_paths(settings: Values, change: Callable[[str], str]) -> Values:
     """The settings, with `change` applied to each text that may be a path, alone or as FILE.py:NAME."""
 
     def changed(value: Any) -> Any:
@@ -36,30 +34,14 @@ def absolute(path: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
-def relocated(record: Record) -> Settings:
-    """A run's settings, with each file where it is now."""
-    here = record.run.resolve()
-    origin = record.folder or str(here)
-
-    def moved_along(path: str) -> str:
-        try:
-            return os.path.normpath(here / os.path.relpath(path, origin))
-        except ValueError:  # on Windows it was on another drive than the run, so it did not move with the run
-            return path
-
-    # Where a file beside the run has other content than the run began with, the run was put into another project.
-    beside = {Path(moved_along(name)): content for name, content in record.sha256.items()}
-    own_project = origin == str(here) or all(digest(f) == content for f, content in beside.items() if f.is_file())
+def relocated(record: Record, settings: Values) -> Values:
+    """A stored run's settings. A file that is still at the same place relative to the run is taken from there."""
 
     def found(path: str) -> str:
-        if not os.path.isabs(path):
-            return path
-        tails = [Path(*Path(path).parts[start:]) for start in range(1, len(Path(path).parts))]
-        nearby = [str(folder / tail) for tail in tails for folder in (*here.parents, Path.cwd())]
-        likeliest = [moved_along(path), path] if own_project else [path]
-        place = next(filter(os.path.exists, likeliest + nearby), path)
-        if place != path:
-            say(f"using {place} for {path}")
-        return place
+        with suppress(ValueError):  # on Windows, a path on another drive has no relative form
+            if record.folder and os.path.isabs(path):
+                moved = os.path.normpath(record.run.resolve() / os.path.relpath(path, record.folder))
+                return moved if os.path.exists(moved) else path
+        return path
 
-    return with_paths(record.settings, found)
+    return with_paths(settings, found)

@@ -1,80 +1,71 @@
-"""What a user's script brings to a run. docs/hacking.md shows each part in use."""
+"""The parts that a user's script brings to a run, and the checks on what they return. docs/hacking.md shows each."""
 
+import math
 import pickle
 import random
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend.optimizer import Rule
-from ..config import Config, Settings, convert, flag
-from ..errors import UserError, unknown
-from ..evidence.source import Pairs, described, is_constant, reached
+from ..backend.setup import Setup
+from ..config import Config, Values, convert, flag, unknown
+from ..errors import RewardError, UserError, read_text
+from ..evidence.source import CORE, described
 from ..grpo import Advantages, PolicyLoss, Tokens
-from .collecting import Collect
+from ..optimizer import MakeOptimizer
+from ..task.scoring import checked
+from ..trainer import Group, Trainer
 
-FUNCTIONS = ("advantages", "loss", "collect", "optimizer")
-CHANGEABLE = (Collection, Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+Collect = Callable[[Setup, Trainer, int], list[Group]]  # given the step's number, this process's groups
 
 
-@dataclass(frozen=True)
+@dataclass
 class Script:
-    advantages: Advantages | None = None  # these two replace the algorithm's, and grpo.py has their forms
-    loss: PolicyLoss | None = None
-    collect: Collect | None = None  # replaces `sample_and_score` of trainer.py
-    optimizer: Rule | None = None  # replaces the update rule, after any warm start
-    state: dict[Any, Any] | None = None  # what it remembers between steps: saved, and on a resume filled in place
-    options: dict[str, Any] = field(default_factory=dict)  # its own settings: defaults, which the run's values replace
+    collect: Collect | None
+    advantages: Advantages | None
+    loss: PolicyLoss | None
+    optimizer: MakeOptimizer | None
+    state: dict[Any, Any] | None  # what it remembers between steps: saved, and on a resume filled in place
+    options: dict[str, Any]  # the defaults of its own settings; while the run lasts, their values
+    loop: Path  # the train.py that runs, whose text is recorded
 
-    def parts(self) -> list[str]:
-        """Those that it gives, and that a resume must give too."""
-        return [name for name in (*FUNCTIONS, "state") if getattr(self, name) is not None]
+    def __post_init__(self) -> None:
+        self.defaults = dict(self.options)
+        self.parts = [name for name in ("advantages", "loss", "collect", "optimizer") if getattr(self, name)]
+        functions = {name: described(getattr(self, name)) for name in self.parts}
+        self.code = {"functions": functions, "core": CORE | {"train.py": read_text(self.loop)}}
+        if self.state is not None:
+            self.parts.append("state")
+            self.pickled_state()
 
-    def functions(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in FUNCTIONS if name in self.parts()}
-
-    @cached_property
-    def sources(self) -> dict[str, dict[str, str]]:
-        return {name: described(function, [self.state, self.options]) for name, function in self.functions().items()}
-
-    def used(self) -> Pairs:
-        """What its functions use, other than through `state` and `options`."""
-        functions = self.functions().items()
-        return [pair for name, function in functions for pair in reached(name, function, [self.state, self.options])]
-
-    def check(self) -> None:
-        """Before anything loads, which also fixes `sources` while the files are still those that were imported."""
-        self.sources  # noqa: B018
-        self.pickled_state()
-        keys = {id(value): key for key, value in (self.state or {}).items() if not is_constant(value)}
-        for name, key in ((name, keys[id(value)]) for name, value in self.used() if id(value) in keys):
-            raise UserError(f"a resume replaces what `state` holds, so use state[{key!r}] in place of `{name}`")
-
-    def defaults(self) -> Settings:
-        """Settings that no recipe takes from it."""
-        settings: Settings = {"options": dict(self.options)}
+    def settings(self) -> Values:
+        """These override the task's and the recipe's."""
+        settings: Values = {"options": dict(self.options)}
         if self.loss:  # it may have a gradient where there is no advantage
             settings["skip_flat_groups"] = False
-        if self.optimizer:  # it is given both matrices of an adapter
-            settings["update_rule"] = "adamw"
+        if self.optimizer:
+            settings["update_rule"] = "script"
         return settings
 
-    def take_options(self, config: Config) -> None:
-        """Give each option the run's value, in the type of its default."""
-        for name in config.options.keys() - self.options.keys():
+    def convert_options(self, config: Config) -> None:
+        """Give the run's value of each option the type of its default."""
+        if name := min(config.options.keys() - self.options.keys(), default=None):
             if not self.options:
                 raise UserError(f"the option {name!r} belongs to a script; run that script in place of train.py")
             raise unknown("option", name, self.options)
         for name, default in self.options.items():
             if type(default) not in (bool, int, float, str):
                 raise UserError(f"the option {name!r} needs a default that is a number, text, True or False")
-            self.options[name] = config.options[name] = convert(config.options[name], type(default), flag(name))
+            config.options[name] = convert(config.options[name], type(default), flag(name))
+
+    def restore_options(self) -> None:
+        """The next run in this process then has the same defaults."""
+        self.options.update(self.defaults)
 
     def pickled_state(self) -> bytes:
         try:
@@ -82,34 +73,57 @@ class Script:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UserError(f"`state` holds something that pickle cannot save: {error}") from error
 
-    def unsaved(self) -> dict[str, int]:
-        """A hash of each value that its functions use, outside `state`. If one changes, a resume would lose that."""
-        hashes = {}
-        for name, value in self.used():
-            if is_constant(value) or isinstance(value, CHANGEABLE):
-                with suppress(Exception):  # pickle cannot read everything
-                    hashes[name] = hash(pickle.dumps(value))
-        return hashes
-
     def seed_generators(self, seed: Sequence[int]) -> None:
-        """A script may draw from the global ones. Seeded at each step, they give a resumed run the same numbers."""
-        if self.parts():
+        """A script may use the global generators. Seeded at each step, they give a resumed run the same numbers."""
+        if self.parts:
             number = int(np.random.SeedSequence(seed, spawn_key=[1]).generate_state(1)[0])
-            random.seed(number)
-            np.random.seed(number)
-            torch.manual_seed(number)
+            for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+                seed_with(number)
+
+    def checked_advantages(self, rewards: Tensor) -> Tensor:
+        result = self.advantages and self.advantages(rewards)
+        if not isinstance(result, Tensor) or result.shape != rewards.shape:
+            raise UserError(f"`advantages` must return a tensor of the rewards' shape, {[*rewards.shape]}")
+        return result
+
+    def checked_loss(self, tokens: Tokens, low: float, high: float) -> Any:
+        """A lone tensor would be unpacked by its rows, and one of [completions] would be taken for [tokens]."""
+        result = self.loss and self.loss(tokens, low, high)
+        if not isinstance(result, tuple | list) or len(result) not in (2, 3) or result[0].ndim == 1:
+            raise UserError(
+                "`loss` must return each token's loss, as [completions, tokens], and whether it was clipped"
+            )
+        return result
+
+    def checked_groups(self, setup: Setup, trainer: Trainer, step: int) -> list[Group]:
+        assert self.collect
+        return [
+            checked_group(group, trainer.config.rollouts_per_prompt) for group in self.collect(setup, trainer, step)
+        ]
 
 
-def checked_advantages(advantages: Advantages, rewards: Tensor) -> Tensor:
-    result = advantages(rewards)
-    if not isinstance(result, Tensor) or result.shape != rewards.shape:
-        raise UserError(f"`advantages` must return a tensor of the rewards' shape, {[*rewards.shape]}")
-    return result
+def checked_group(group: Group, rollouts: int) -> Group:
+    lengths = [len(completion) for completion in group.completions]
+    if not len(lengths) == len(group.scores) == rollouts:
+        fault = f"{len(lengths)} completions and {len(group.scores)} scores, but --rollouts-per-prompt is {rollouts}"
+    elif not group.prompt or 0 in lengths:
+        fault = "a prompt or a completion with no tokens"
+    elif misshapen := [name for name in ("trained", "advantages", "old") if not fits(group, name, lengths)]:
+        fault = f"`{misshapen[0]}` that is not lists with one entry for each token of each completion"
+    elif not all(math.isfinite(x) for row in (*(group.advantages or ()), *(group.old or ())) for x in row or ()):
+        fault = "`advantages` or `old` that is not a finite number"
+    elif not set(group.supplied) <= set(range(rollouts)) or any(isinstance(r, bool) for r in group.supplied):
+        fault = f"`supplied` that is not a list of indices of its completions: {group.supplied}"
+    else:
+        return replace(group, scores=[checked(score, "`collect`", group.example) for score in group.scores])
+    raise RewardError(f"`collect` returned a group with {fault} (at {group.example.source})")
 
 
-def checked_loss(loss: PolicyLoss, tokens: Tokens, low: float, high: float) -> Any:
-    """A lone tensor would be unpacked by its rows, and one of [completions] would be taken for [tokens]."""
-    result = loss(tokens, low, high)
-    if not isinstance(result, tuple | list) or len(result) not in (2, 3) or result[0].ndim == 1:
-        raise UserError("`loss` must return each token's loss, as [completions, tokens], and whether it was clipped")
-    return result
+def fits(group: Group, name: str, lengths: list[int]) -> bool:
+    """Whether this field is None, or is a list with a row of the right length for each completion."""
+    if (rows := getattr(group, name)) is None:
+        return True
+    if not isinstance(rows, list | tuple) or len(rows) != len(lengths):
+        return False
+    given = (pair for pair in zip(rows, lengths, strict=True) if pair[0] is not None or name != "old")
+    return all(isinstance(row, list | tuple) and len(row) == length for row, length in given)

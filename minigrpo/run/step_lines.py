@@ -9,19 +9,22 @@ loss, grad_norm           the norm is taken before clipping
 kl, entropy, clip_fraction   means over the trained tokens of the KL term, of -log p and of being clipped. A step that
                           skips every group has none of the three, and with --beta 0 `kl` is 0
 completion_length, cut_off_share   in tokens; completions that ran into --max-new-tokens
-sampled_tokens            all that the step drew, those of dropped groups too
+sampled_tokens            all that the step sampled, those of dropped groups too
 seconds                   the sum of sample_seconds, score_seconds and learn_seconds
 
 A task's metric that has the name of one of these is logged as logged/NAME.
 """
 
 from collections import Counter
+from dataclasses import replace
 from itertools import cycle, islice
 from statistics import fmean, pstdev
 
+from torch import Tensor
+
 from ..backend.setup import Setup
 from ..task.scoring import means, top_answer_share
-from ..trainer import Group, Step
+from ..trainer import Group
 from .log import Line
 
 
@@ -46,15 +49,14 @@ def all_wrong(group: Group) -> bool:
     return all(score.verdict and score.graded and not score.right for score in group.scores)
 
 
-def metrics(step: Step, setup: Setup, sampled_tokens: int) -> Line:
-    drawn = [group for group in map(as_drawn, step.groups) if group.scores]
-    scores = [score for group in drawn for score in group.scores]
-    kinds = Counter(map(flat_kind, step.groups))
-    own = step.metrics | {
-        "sampled_tokens": sampled_tokens,
-        "flat_share": fmean(group.flat for group in step.groups),
-        **{f"flat_{kind}_share": kinds[kind] / len(step.groups) for kind in ("right", "wrong", "other")},
-        "replaced_share": fmean(group.first_drawn is not None for group in step.groups),
+def metrics_line(step: int, groups: list[Group], metrics: Line, setup: Setup) -> Line:
+    drawn = [group for group in map(as_drawn, groups) if group.scores]
+    scores = [replace(s, reward=reward) for g in drawn for s, reward in zip(g.scores, g.rewards, strict=True)]
+    kinds = Counter(map(flat_kind, groups))
+    own = metrics | {
+        "flat_share": fmean(group.flat for group in groups),
+        **{f"flat_{kind}_share": kinds[kind] / len(groups) for kind in ("right", "wrong", "other")},
+        "replaced_share": fmean(group.first_drawn is not None for group in groups),
     }
     if completions := [ids for group in drawn for ids in group.completions]:  # a step may only replay
         verdicts = Counter(score.verdict for score in scores if score.verdict)
@@ -62,21 +64,21 @@ def metrics(step: Step, setup: Setup, sampled_tokens: int) -> Line:
             "reward_std": pstdev([score.reward for score in scores if score.reward is not None] or [0.0]),
             "all_wrong_share": fmean(map(all_wrong, drawn)),
             "completion_length": fmean(map(len, completions)),
-            "cut_off_share": 1 - fmean(map(setup.ended, completions)),
+            "cut_off_share": 1 - fmean(map(setup.tokenizer.ended, completions)),
             "top_answer_share": top_answer_share(scores, [setup.decode(ids) for ids in completions]),
             **{f"verdict/{verdict}": count / len(scores) for verdict, count in sorted(verdicts.items())},
         }
     tasks = {f"logged/{name}" if name in (*own, "step") else name: mean for name, mean in means(scores).items()}
-    return {"step": step.number, "reward": None} | tasks | own
+    return {"step": step, "reward": None} | tasks | own
 
 
-def samples(step: Step, setup: Setup) -> list[Line]:
+def sample_lines(step: int, groups: list[Group], step_advantages: Tensor, setup: Setup) -> list[Line]:
     lines = []
-    for g, group in enumerate(step.groups):
-        advantages = map(fmean, group.advantages) if group.advantages else step.advantages[g].tolist()
+    for g, group in enumerate(groups):
+        advantages = map(fmean, group.advantages) if group.advantages else step_advantages[g].tolist()
         for r, (ids, score, advantage) in enumerate(zip(group.completions, group.scores, advantages, strict=True)):
-            own = {"step": step.number, "group": g, "source": group.example.source, "prompt": group.example.text}
-            own |= {"completion": setup.decode(ids), "reward": score.reward, "advantage": advantage}
+            own = {"step": step, "group": g, "source": group.example.source, "prompt": group.example.text}
+            own |= {"completion": setup.decode(ids), "reward": group.rewards[r], "advantage": advantage}
             own |= {"verdict": score.verdict, "reason": score.reason}
             own |= {"supplied": True} if r in group.supplied else {}
             lines.append(own | {f"logged/{name}" if name in own else name: v for name, v in score.extra.items()})

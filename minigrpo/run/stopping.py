@@ -1,15 +1,16 @@
-"""Signals that stop a run, and the command that continues it."""
+"""What stops a run early, and the command that continues it."""
 
 import os
 import platform
+import re
 import shlex
 import signal
 import stat
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..config import flag
@@ -22,28 +23,25 @@ class Abandoned(KeyboardInterrupt):
     """A signal cut a step short, at a moment when the weights were still those of the last finished one."""
 
 
-class Stop(threading.Event):
-    """Set by a first signal, which lets the step finish. A second abandons the step, where that is safe."""
+class Stop:
+    """Turns Ctrl-C, SIGTERM and a closed terminal into a request to stop. A second signal abandons the step."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.urgent = False
-        self.is_safe: Callable[[], bool] | None = None
-        self.process, self.over = os.getpid(), threading.Event()
-        self.timer: threading.Thread | None = None
+    def __enter__(self) -> "Stop":
+        self.requested, self.process, self.over = False, os.getpid(), threading.Event()
+        self.can_abandon: Callable[[], bool] | None = None
+        self.timer = threading.Thread()
+        in_main = threading.current_thread() is threading.main_thread()  # no other may handle signals
+        # Under nohup, SIGHUP stays ignored.
+        heeded = [n for n in SIGNALS if n in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(n) != signal.SIG_IGN]
+        self.previous = {number: signal.signal(number, self.request) for number in heeded if in_main}
+        return self
 
-    @contextmanager
-    def abandonable(self, is_safe: Callable[[], bool]) -> Iterator[None]:
-        try:
-            self.is_safe = is_safe
-            self.abandon_if_urgent()
-            yield
-        finally:
-            self.is_safe = None
-
-    def abandon_if_urgent(self) -> None:
-        if self.urgent and self.is_safe and self.is_safe():
-            raise Abandoned
+    def __exit__(self, *_: object) -> None:
+        self.over.set()
+        if self.timer.is_alive():
+            self.timer.join()
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
 
     def request(self, number: int, _: object) -> None:
         if os.getpid() != self.process:  # a reward has forked this process, and now ends it
@@ -51,11 +49,11 @@ class Stop(threading.Event):
             signal.raise_signal(number)
         if number == getattr(signal, "SIGHUP", None):
             leave_terminal()
-        if self.is_set():
-            self.urgent = True
-            self.abandon_if_urgent()
+        if self.requested:
+            if self.can_abandon and self.can_abandon():
+                raise Abandoned
             return
-        self.set()
+        self.requested = True
         with suppress(OSError):
             os.write(2, b"\nfinishing this step, then saving; Ctrl-C again drops this step and saves at once\n")
         if number != signal.SIGINT or int(os.environ.get("WORLD_SIZE", 1)) > 1:  # nobody is there to send a second
@@ -63,19 +61,21 @@ class Stop(threading.Event):
             self.timer.start()
 
     def insist(self, number: int) -> None:
-        """Again and again, since a reward's clean-up may hang as well."""
+        """Send the signal again and again, since a reward's clean-up may hang as well."""
         delay = GRACE_SECONDS
         while not self.over.wait(delay):
-            interrupt_main(number)
+            if hasattr(signal, "pthread_kill"):  # only a signal to the main thread wakes it from a blocking call
+                signal.pthread_kill(threading.main_thread().ident or 0, number)
+            else:
+                signal.raise_signal(number)
             delay = 2
 
 
-def interrupt_main(number: int) -> None:
-    """Only a signal that is sent to the main thread wakes it from a blocking call."""
-    if hasattr(signal, "pthread_kill"):
-        signal.pthread_kill(threading.main_thread().ident or 0, number)
-    else:
-        signal.raise_signal(number)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an error class for it. A CPU and MPS raise a plain RuntimeError."""
+    said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+    by_class = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_class or (isinstance(error, RuntimeError) and said is not None)
 
 
 def leave_terminal() -> None:
@@ -84,23 +84,6 @@ def leave_terminal() -> None:
         for descriptor in (1, 2):
             if stat.S_ISCHR(os.fstat(descriptor).st_mode):
                 os.dup2(nowhere.fileno(), descriptor)
-
-
-@contextmanager
-def stop_requests() -> Iterator[Stop]:
-    """Turn Ctrl-C, SIGTERM and a closed terminal into requests to stop. Under nohup, SIGHUP stays ignored."""
-    stop = Stop()
-    in_main = threading.current_thread() is threading.main_thread()  # no other may handle signals
-    heeded = [n for n in SIGNALS if n in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(n) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, stop.request) for number in heeded if in_main}
-    try:
-        yield stop
-    finally:
-        stop.over.set()
-        if stop.timer:
-            stop.timer.join()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def launcher() -> list[str]:

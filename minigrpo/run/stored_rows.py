@@ -6,7 +6,6 @@ from ..backend.files import read_lines
 from ..errors import say
 from ..evidence.record import Record, fingerprint
 from ..task import Example, Task
-from ..task.data import Row
 from ..task.loader import with_system
 
 Splits = dict[str, list[Example]]
@@ -17,48 +16,36 @@ def place(source: str) -> str:
     return source.rpartition(", ")[2]
 
 
-def is_at(example: Example, places: set[str]) -> bool:
-    return isinstance(example.row, Row) and place(example.source) in places
-
-
-def left_out_of_training(record: Record) -> list[dict[str, str]]:
-    return [line for line in read_lines(record.run / "left_out.jsonl") if line["split"] == "train"]
-
-
 def as_left_out(record: Record, examples: list[Example]) -> list[Example]:
-    """Leave out exactly the training rows that the stored run left out."""
-    places = [place(example.source) for example in examples]
-    if not (record.run / "left_out.jsonl").exists() or len(set(places)) < len(places):
+    """Leave out the very training rows that the run left out, even if a reference query has since become too slow."""
+    places, file = [place(example.source) for example in examples], record.run / "left_out.jsonl"
+    if not file.exists() or len(set(places)) < len(places):
         return examples
-    why = {place(line["source"]): line["why"] for line in left_out_of_training(record)}
+    why = {place(line["source"]): line["why"] for line in read_lines(file) if line["split"] == "train"}
     return [replace(example, left_out=why.get(where, "")) for example, where in zip(examples, places, strict=True)]
 
 
-def as_split(record: Record, task: Task, splits: Splits) -> Splits:
-    """Today's `splits` of --data, or the run's own if they differ. A row that it trained on is never held out."""
+def as_stored(record: Record, task: Task, splits: Splits) -> Splits:
+    """Today's `splits` of --data; or, if those hold out a training row, the run's own."""
     config = task.config
     if not config.data or config.eval_data or splits.keys() != {"train", "test"}:
         return splits
-    trained, left_out = set(record.prompts), left_out_of_training(record)
-    today = {fingerprint(example.text) for example in splits["train"]}
-    # The split is unchanged if today's training prompts are the run's, plus at most the rows that it left out.
-    if trained <= today and len(today - trained) <= len(left_out):
-        return splits
+    prompts, sampled = set(record.prompts), {place(line["source"]) for line in record.samples()}
 
-    lists_all_prompts = bool(record.folder)  # otherwise `prompts` has only those in the run's logs
-    if lists_all_prompts and trained <= today | {fingerprint(example.text) for example in splits["test"]}:
+    def was_sampled(example: Example) -> bool:
+        return hasattr(example.row, "source") and place(example.source) in sampled
+
+    def was_trained(example: Example) -> bool:
+        return fingerprint(example.text) in prompts or was_sampled(example)
+
+    unseen = splits | {"test": [example for example in splits["test"] if not was_sampled(example)]}
+    if prompts and prompts <= {fingerprint(example.text) for example in splits["train"]}:  # the split is the same
+        return unseen
+    # The run's split can be rebuilt if it listed its prompts, and they are still worded the same.
+    if prompts and prompts <= {fingerprint(example.text) for split in splits.values() for example in split}:
         task.config = replace(config, holdout=0)  # to get every row, in the order of the file
-        examples = with_system([example for split in task.splits().values() for example in split], config)
-        task.config, places = config, {place(line["source"]) for line in left_out}
-        own: Splits = {"train": [], "test": []}
-        for example in examples:
-            own["train" if fingerprint(example.text) in trained or is_at(example, places) else "test"].append(example)
-        return own
-
-    # The list is gone, or the prompts are worded anew. The logs still say which rows were sampled.
-    logs = (stage / "samples.jsonl" for stage in (record.run, record.run / "warm"))
-    sampled = {place(line["source"]) for log in logs for line in read_lines(log)}
-    unseen = [example for example in splits["test"] if not is_at(example, sampled)]
-    if len(unseen) < len(splits["test"]):
+        rows, task.config = with_system(task.splits()["train"], config), config
+        return {"train": list(filter(was_trained, rows)), "test": [row for row in rows if not was_trained(row)]}
+    if len(unseen["test"]) < len(splits["test"]):
         say("warning: the run's own held-out rows cannot be recovered, so others that it never sampled are used.")
-    return splits | {"test": unseen}
+    return unseen

@@ -8,7 +8,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from ..config import Settings, convert
+from ..config import Values, convert
 from ..errors import UserError
 from ..task.loader import task_file
 from ..task.user_code import module_file
@@ -41,7 +41,7 @@ def is_remembered(key: str) -> bool:
     return entry(key) in UNWRITTEN or os.path.exists(entry(key))
 
 
-def code_in(settings: Settings) -> dict[str, list[str]]:
+def code_in(settings: Values) -> dict[str, list[str]]:
     """The Python that the settings name, with its `keys`: the reward functions, or else a task's file."""
     reward = settings.get("reward", {})
     if "functions" in reward:
@@ -70,7 +70,7 @@ def keys(source: str, function: str = "") -> list[str]:
     return [f"{status.st_ino} {status.st_ctime_ns} {status.st_mtime_ns}:{function}", f"{file}:{function}"]
 
 
-def allow_code(named: Settings, is_own: bool) -> None:
+def allow_code(named: Values, is_own: bool) -> None:
     """Remember the code that the user has named.
 
     A file that they named only to open a stored run is not their own. It is allowed until it changes, because
@@ -81,7 +81,7 @@ def allow_code(named: Settings, is_own: bool) -> None:
             remember(key)
 
 
-def require_allowed(settings: Settings) -> None:
+def require_allowed(settings: Values) -> None:
     code = code_in(settings)
     if unnamed := [name for name, some in code.items() if some and not any(map(is_remembered, some))]:
         problem = (

@@ -87,21 +87,17 @@ def tidy_prompts(rows: list[Row], column: str, config: Config) -> None:
         if chat[-1]["role"] == "assistant" and (is_whole or not is_continued):
             ended.append(row)
     if config.last_message == "auto" and not is_whole:
-        check_openings(ended, len(rows))
+        is_one_opening = len(ended) > 1 and agreed([row["prompt"][-1] for row in ended])
+        if len(ended) > len(rows) / 2 and not is_one_opening:
+            raise UserError(
+                f"{len(ended)} of {len(rows)} chats end in an assistant's message, the first at {ended[0].source}."
+                " If those are right answers, give --last-message answer."
+                " If the model is to see them, give --last-message prompt"
+            )
     elif ended and config.last_message != "prompt":
         say(f"the last message of {len(ended)} of {len(rows)} chats is taken as the right answer (--last-message)")
         for row in ended:
             row["prompt"], row["completion"] = row["prompt"][:-1], row.get("completion") or row["prompt"][-1:]
-
-
-def check_openings(ended: list[Row], total: int) -> None:
-    """The assistant's messages that end these rows' prompts are taken for openings if they are few, or all the same."""
-    is_one_opening = len(ended) > 1 and agreed([row["prompt"][-1] for row in ended])
-    if len(ended) > total / 2 and not is_one_opening:
-        raise UserError(
-            f"{len(ended)} of {total} chats end in an assistant's message, the first at {ended[0].source}. If those"
-            " are right answers, give --last-message answer. If the model is to see them, give --last-message prompt"
-        )
 
 
 def tidy_completions(rows: list[Row], config: Config) -> None:

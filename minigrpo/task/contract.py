@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..config import Config
+from ..config import Config, with_defaults
 from ..errors import UserError, say
 from . import chats
 from .data import Row, read_rows
@@ -96,9 +96,9 @@ class Completion(str):
 class Task:
     """Write `score`, and either `splits` (to bring your own examples) or `examples` (to read them from --data)."""
 
-    recipe: Mapping[str, Any] = {}  # its defaults for any settings. With a `lora_rank`, they are for adapters alone
+    recipe: Mapping[str, Any] = {}  # its defaults for any settings
     option_fields: type | None = None  # the dataclass that it gives to `read_options`; a run records every field
-    learning_rate = 3e-6  # for training all weights
+    learning_rate: float | None = None  # for training all weights, which it then does unless `recipe` names a rank
     fp32_learning_rate: float | None = None  # if another suits fp32 passes, which feel small updates sooner
     cpu_prompts_per_step = 4
     max_new_tokens = 128
@@ -114,7 +114,7 @@ class Task:
     steps_taken: int | None = None  # while a step is scored, how many came before it
 
     def __init__(self, config: Config | None = None) -> None:
-        self.config = config or Config()
+        self.config = with_defaults(vars(config or Config()))
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
         """One score for each pair. In training, an example comes once for every completion in its group."""
@@ -128,8 +128,7 @@ class Task:
             warn_of_copies(rows["train"], rows["test"], self.marks(rows["train"] + rows["test"]))
         elif config.data:
             given = self.read(config.data)
-            alike = self.marks(given) if config.holdout_alike else [[] for _ in given]
-            rows = hold_out(given, self.holdout_column, alike, config.holdout, config.seed)
+            rows = hold_out(given, self.holdout_column, self.marks(given), config.holdout, config.seed)
         elif config.eval_data:
             rows = {"train": self.built_in().get("train", []), "test": self.read(config.eval_data)}
         else:
@@ -148,7 +147,7 @@ class Task:
     def read(self, path: str | Path) -> list[Row]:
         names = {wanted: str(given) for wanted, given in self.config.columns.items()}
         main = [names[name] for name in self.text_columns if name in names] or self.text_columns
-        takes_chats = self.config.tidy_chats and tuple(self.text_columns) == Task.text_columns
+        takes_chats = tuple(self.text_columns) == Task.text_columns
         instead = chats.WHOLE_CHATS if takes_chats and "prompt" not in names else ()
         rows = read_rows(path, [*main, *instead], [*self.other_columns, "completion", *names.values()])
         if instead and not any("prompt" in row for row in rows):
@@ -162,8 +161,7 @@ class Task:
                 row.pop(name, None)  # the chosen column is the text, whichever others the task would take
         if takes_chats:
             chats.tidy_prompts(rows, names.get("prompt", "prompt"), self.config)
-        if self.config.tidy_chats:
-            chats.tidy_completions(rows, self.config)
+        chats.tidy_completions(rows, self.config)
         return rows
 
     def examples(self, rows: list[Row]) -> list[Example]:
@@ -175,7 +173,7 @@ class Task:
                 prompt = row.value("prompt")
             if not prompt or not is_prompt(prompt):
                 raise row.error('prompt must be text, or a list of {"role": ..., "content": ...} messages')
-            examples.append(Example(prompt, row, tools=chats.tools_in(row) if self.config.tidy_chats else None))
+            examples.append(Example(prompt, row, tools=chats.tools_in(row)))
         return examples
 
     def asked(self, question: str) -> Example:
@@ -194,7 +192,7 @@ class Task:
     def in_all_prompts(self) -> tuple[tuple[list[chats.Message], list[chats.Message]] | None, Any]:
         """The turns that all prompts have, unless they are plain text; and their tools, if all have the same."""
         c = self.config
-        if c.system is not None and not (c.data and c.tidy_chats):  # --system gives the prompt's form
+        if c.system is not None and not c.data:  # --system gives the prompt's form
             return None, None
         if c.system is not None and not all(Path(file).exists() for file in (c.data, c.eval_data) if file):
             say("warning: the run's data is gone, so a question gets none of the turns or tools that its rows shared.")

@@ -11,8 +11,8 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-from ..config import Config, read_options, setting
-from ..errors import UserError, unknown
+from ..config import Config, read_options, setting, unknown
+from ..errors import UserError
 from .contract import Example, Score, Task
 from .data import Row
 from .scoring import copied, finite

@@ -4,20 +4,12 @@ import random
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from ..errors import say
 from .data import Row
 
-
-class Kept(dict[int, int | None]):
-    """A table for `str.translate` that drops spacing and punctuation, in any script."""
-
-    def __missing__(self, code: int) -> int | None:
-        return self.setdefault(code, None if unicodedata.category(chr(code))[0] in "PZC" or chr(code) == "`" else code)
-
-
-KEPT = Kept()
 # The digits and punctuation that say which calculation a text means. Symbols such as + and ^ are never dropped.
 ARITHMETIC = re.compile(
     r"""
@@ -33,13 +25,19 @@ ARITHMETIC = re.compile(
 )
 
 
+@cache
+def is_significant(character: str) -> bool:
+    """False for punctuation, spacing and control characters, in any script."""
+    return unicodedata.category(character)[0] not in "PZC" and character != "`"
+
+
 def bare(value: object) -> str:
     """The same whatever the letter case, the spacing and the punctuation, except where those are arithmetic."""
     if isinstance(value, list | dict):  # a chat, whose line breaks `str` would spell out
         return "|".join(map(bare, value.values() if isinstance(value, dict) else value))
     text = unicodedata.normalize("NFKC", str(value)).casefold()
     arithmetic = [part.strip() for part in ARITHMETIC.findall(text)]
-    return " ".join([text.translate(KEPT) or text, *arithmetic])
+    return " ".join(["".join(filter(is_significant, text)) or text, *arithmetic])
 
 
 def marks(rows: list[Row], texts: Sequence[str], answers: Sequence[str], within: str) -> list[list[object]]:

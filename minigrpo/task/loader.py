@@ -5,8 +5,8 @@ import pkgutil
 from dataclasses import replace
 from pathlib import Path
 
-from ..config import Config
-from ..errors import UserError, say, unknown
+from ..config import Config, unknown
+from ..errors import UserError, say
 from .contract import Example, Task
 from .functions import RewardFunctions
 from .user_code import import_file

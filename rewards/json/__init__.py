@@ -17,7 +17,7 @@ from minigrpo.task.data import Row, read_rows
 from .labels import LabelReader, aligned, fold, survey, ticket_labels
 from .probes import near_misses, some_valid_answer
 from .protocol import FREE_TEXT, TICKET_FIELDS, Faults, Place, leaves, parse_strict, spell, ticket_faults, walk
-from .schemas import flattened, parts, read_schema, rules_at, validator_for
+from .schemas import flattened, parts, read_schema, rules_at, schema_faults
 
 HERE = Path(__file__).parent
 SPLITS = ("train", "test", "paraphrase", "combinations", "edge")
@@ -43,16 +43,9 @@ class JsonTask(Task):
     cpu_prompts_per_step = 8
     recipe = {  # benchmarks/search.yaml has its trials
         "lora_rank": 32,
-        "update_rule": "whitened",
         "learning_rate": 2e-4,
-        "warm_learning_rate": 2e-4,
-        "warmup_steps": 2,
-        "schedule": "linear",
         "algorithm": "tail",
-        "rollouts_per_prompt": 32,  # there are few answers, and siblings that agree are computed once
-        "kl": "summed",
-        "beta": 0.06,
-        "skip_flat_groups": True,
+        "rollouts_per_prompt": 32,  # there are few answers, and identical completions are computed once
         "token_budget": 1400,  # lets the prompts share their long opening
     }
     max_new_tokens = 64
@@ -66,15 +59,14 @@ class JsonTask(Task):
         self.labels: Callable[[Row], dict[str, Any]]
         policy = read_text(Path(options.policy)).strip() if options.policy else ""
         if options.schema:
-            self.schema, self.faults = read_schema(Path(options.schema), options.required_fields)
+            self.schema, validator = read_schema(Path(options.schema), options.required_fields)
+            self.faults = partial(schema_faults, validator, self.schema)
             keys = [key for key in flattened(self.schema, self.schema).get("properties", {}) if key != "prompt"]
-            self.labels = LabelReader(keys, validator_for(self.schema))
+            self.labels = LabelReader(keys, validator)
             self.max_new_tokens = 160
             self.recipe = {key: value for key, value in self.recipe.items() if key != "rollouts_per_prompt"}
-            shape = f"that follows this JSON Schema:\n{json.dumps(self.schema, ensure_ascii=False)}"
-            self.opening = (
-                f"Extract the data from the text as one JSON object {shape}\n\n{policy}".strip() + "\n\nText:"
-            )
+            request = "Extract the data from the text as one JSON object that follows this JSON Schema:"
+            self.opening = f"{request}\n{json.dumps(self.schema, ensure_ascii=False)}\n\n{policy}".strip() + "\n\nText:"
             self.closing = "Answer with the JSON object alone, with no Markdown."
         else:
             fields = {key: TICKET_FIELDS.get(key, FREE_TEXT) for key in options.required_fields or TICKET_FIELDS}
@@ -96,8 +88,7 @@ class JsonTask(Task):
     def splits(self) -> dict[str, list[Example]]:
         splits = super().splits()
         rows = [example.row for example in splits["train"] or splits["test"]]
-        for message in survey(rows, self.other_columns, [*self.text_columns, "completion"]):
-            say(message)
+        say(survey(rows, self.other_columns, [*self.text_columns, "completion"]))
         return splits
 
     def built_in(self) -> dict[str, list[Row]]:
@@ -136,9 +127,8 @@ class JsonTask(Task):
             answer = parse_strict(text)
         except ValueError as error:
             metrics["extra_text_rate"] = extra = has_extra_text(text)
-            return Score(
-                0.0, "syntax", "a fence or other text beside the JSON" if extra else f"not JSON: {error}", metrics
-            )
+            reason = "a fence or other text beside the JSON" if extra else f"not JSON: {error}"
+            return Score(0.0, "syntax", reason, metrics)
         metrics["json_parse_rate"], standard = 1.0, json.dumps(answer, sort_keys=True)
         if not isinstance(answer, dict):
             return Score(0.1, "shape", "JSON, but not an object", metrics, standard)

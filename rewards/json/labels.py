@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, time
 from decimal import Decimal
-from difflib import get_close_matches
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -145,14 +144,10 @@ def changed(labels: dict[str, Any], place: Place, value: Any) -> dict[str, Any]:
     return labels
 
 
-def survey(rows: Sequence[Row], keys: Sequence[str], known: Sequence[str]) -> Iterator[str]:
-    """Which fields have labels, and warnings of columns that nearly name one that has none."""
+def survey(rows: Sequence[Row], keys: Sequence[str], known: Sequence[str]) -> str:
+    """Which fields have labels. If one has none, also the columns that are not read, since one may be misnamed."""
     counts = {key: sum(row.get(key) not in (None, "") for row in rows) for key in keys}
     shares = [f"{key} in {count} of {len(rows)} rows" if count else f"{key} in none" for key, count in counts.items()]
-    yield f"labels: {', '.join(shares) or 'none, since the schema names no properties'}"
-    bare = {key.lower(): key for key in keys if not counts[key]}
-    for column in sorted({column for row in rows for column in row} - {*keys, *known}):
-        name = column.lower()
-        near = [key for key in bare if len(name) > 2 and (name in key or key in name)] or get_close_matches(name, bare)
-        if near:
-            yield f"warning: the column {column!r} is not read. If it holds labels, name it {bare[near[0]]!r}."
+    summary = f"labels: {', '.join(shares) or 'none, since the schema names no properties'}"
+    unread = sorted({column for row in rows for column in row} - {*keys, *known})
+    return f"{summary}; columns that are not read: {', '.join(unread)}" if unread and 0 in counts.values() else summary

@@ -1,7 +1,7 @@
 """A user's JSON Schema: reading it, and sorting what jsonschema-rs finds wrong with an answer onto the ladder."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +21,20 @@ def library() -> Any:
     return jsonschema_rs
 
 
-def read_schema(path: Path, required: list[str]) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Faults]]:
-    """The schema, with any `required` keys in place of its own, and the function that finds an answer's faults."""
-    schema = unwrapped(read_json(path), path)
-    if not isinstance(schema, dict):
-        raise UserError(f"{path} must describe a JSON object")
-    schema |= {"required": required} if required else {}
+def read_schema(path: Path, required: list[str]) -> tuple[dict[str, Any], Any]:
+    """The schema, with any `required` keys in place of its own, and its validator."""
+    schema = unwrapped(read_json(path), path) | ({"required": required} if required else {})
     try:
         validator = validator_for(schema)
     except ValueError as error:
         cause = str(error).partition("\n")[0]
-        if "Retrieval is disabled" in cause or "does not exist" in cause:
-            raise UserError(f"{path}: a $ref is not in the file, and nothing is fetched: {cause}") from error
-        raise UserError(f"{path} is not a valid JSON Schema: {cause}") from error
+        raise UserError(f"{path} is not a valid JSON Schema on its own (nothing is fetched): {cause}") from error
     if "object" not in flattened(schema, schema).get("type", "object"):
         raise UserError(f"{path} must describe a JSON object")
-    return schema, lambda answer: faults(validator, schema, answer)
+    return schema, validator
 
 
-def unwrapped(document: Any, path: Path) -> Any:
+def unwrapped(document: Any, path: Path) -> dict[str, Any]:
     """The one schema in a document, which may be a response format or a tool, as a model API takes it."""
 
     def is_schema(value: Any) -> bool:
@@ -49,7 +44,8 @@ def unwrapped(document: Any, path: Path) -> Any:
     outermost = [place for place in found if not any(place[:n] in found for n in range(len(place)))]
     if len(outermost) > 1:
         raise UserError(f"{path} holds several schemas, such as at {spell(outermost[1])}; keep one")
-    if not outermost and document and not (isinstance(document, dict) and {"type", "required"} & document.keys()):
+    is_bare = isinstance(document, dict) and (not document or {"type", "required"} & document.keys())
+    if not (outermost or is_bare):
         raise UserError(f"{path} holds no JSON Schema: it needs `type` or `properties`")
     return found[outermost[0]] if outermost else document
 
@@ -70,7 +66,7 @@ def validator_for(schema: dict[str, Any]) -> Any:
     return rs.validator_for(schema, formats=formats, validate_formats=True, offline=True)
 
 
-def faults(validator: Any, schema: dict[str, Any], answer: dict[str, Any]) -> Faults:
+def schema_faults(validator: Any, schema: dict[str, Any], answer: dict[str, Any]) -> Faults:
     answer = json.loads(json.dumps(answer, ensure_ascii=False).encode(errors="replace"))  # Rust takes no lone surrogate
     errors = [cause(error, schema) for error in validator.iter_errors(answer)]
     first = dict.fromkeys(("keys", "types", "values"), "")

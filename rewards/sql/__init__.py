@@ -15,10 +15,10 @@ from minigrpo.task import Answer, Example, Probes, Prompt, Score, Task
 from minigrpo.task.data import Row
 
 from .builtin import generate
-from .databases import SCRIPT_COLUMNS, Catalogue, Database
+from .databases import SCRIPT_COLUMNS, Catalogue
 from .judging import Referee
 from .options import Options
-from .points import Judged, bar_among, counted, scored
+from .points import Judged, bar_among, scored
 from .probes import cheats, near_misses, shortcuts, typed_result
 from .questions import COLUMNS, PROMPT, Question, read_question, wording
 from .syntax import extract
@@ -38,15 +38,7 @@ class SqlTask(Task):
     fp32_learning_rate = 6e-7
     recipe = {  # benchmarks/search.yaml has its trials
         "lora_rank": 32,
-        "update_rule": "whitened",
-        "learning_rate": 1.2e-4,
-        "warm_learning_rate": 2e-4,
-        "warmup_steps": 2,
-        "schedule": "linear",
         "steps": 64,
-        "kl": "summed",
-        "beta": 0.06,
-        "skip_flat_groups": True,
         "prompts_per_topic": 4,
         "answer_opening": "```sql\n",
         "stop_text": "```",
@@ -71,7 +63,7 @@ class SqlTask(Task):
         """The built-in set. It has a seed of its own, so that runs with different seeds take the same test."""
         return {
             name: [Row(row, f"built-in {name} row {number}") for number, row in enumerate(rows, 1)]
-            for name, rows in generate(self.scratch, slow_kinds=self.options.slow_kinds).items()
+            for name, rows in generate(self.scratch).items()
         }
 
     @cached_property
@@ -81,7 +73,7 @@ class SqlTask(Task):
             raise UserError(f"--db is a {kind}:// address, but only SQLite is supported; give a SQLite file")
         has_own_rows = self.config.data or self.config.eval_data
         location = Path(self.config.db) if self.config.db else None if has_own_rows else self.scratch
-        return Catalogue(location, self.scratch, self.config, self.options.tables if self.config.db else ())
+        return Catalogue(location, self.scratch, self.options.tables if self.config.db else ())
 
     def built_in(self) -> dict[str, list[Row]]:
         if self.config.db or self.config.eval_data:
@@ -94,9 +86,7 @@ class SqlTask(Task):
 
     def examples(self, rows: list[Row]) -> list[Example]:
         questions = [self.question(row) for row in rows]
-        distinct = list(dict.fromkeys(questions))
-        found = self.workers.steadily(lambda: self.workers.map(self.faults, distinct, "running the references"))
-        faults = dict(zip(distinct, found, strict=True))
+        faults = self.workers.steadily(lambda: self.workers.map(self.faults, questions, "running the references"))
         pairs = list(zip(rows, questions, strict=True))
         if clashes := [f"{row.source}: {clash}" for row, question in pairs if (clash := faults[question][1])]:
             say(
@@ -118,8 +108,8 @@ class SqlTask(Task):
         causes = [
             ("design", o.design == "partial" and not has_references, "no row is judged by a reference query"),
             ("cost", o.cost == "wall" and o.design == "additive", "design=additive ignores efficiency"),
-            ("steps_per_unit", o.cost == "wall" or o.design == "additive", "steps do not count under these options"),
-            ("steps_per_unit", o.cost == "relative" and o.siblings, "it is for cost=steps"),
+            ("steps_per_unit", o.design == "additive", "design=additive ignores efficiency"),
+            ("steps_per_unit", o.cost != "steps", "it is for cost=steps"),
             ("questions", self.config.data, "it chooses among the built-in questions"),
             ("tables", not self.config.db, "it chooses among the tables of --db"),
         ]
@@ -130,40 +120,21 @@ class SqlTask(Task):
         return extract(completion + "```" * (opened and completion.count("```") == 1))
 
     def score(self, examples: list[Example], completions: list[str]) -> list[Score]:
-        return self.workers.steadily(lambda: self.score_once(examples, completions))
+        pairs = [(self.question(e.row), self.query_in(text)) for e, text in zip(examples, completions, strict=True)]
+        return self.workers.steadily(lambda: self.score_queries(pairs))
 
-    def score_once(self, examples: list[Example], completions: list[str]) -> list[Score]:
-        referee, questions = self.referee(), [self.question(example.row) for example in examples]
-        queries = list(map(self.query_in, completions))
-        asked: dict[tuple[Database, str], set[Question]] = defaultdict(set)
-        for question, sql in zip(questions, queries, strict=True):
-            asked[question.database, sql].add(question)
-        self.workers.map(referee.prepare, set(questions))
-
-        def judge_all(key: tuple[Database, str]) -> dict[Question, Judged]:
-            """Run one distinct query once on each database that it reaches, and keep none of its rows."""
-            run = cache(lambda path: self.workers.run(path, key[1]))
-            return {question: referee.judge(question, run) for question in asked[key]}
-
-        judged: dict[Question, dict[str, Judged]] = defaultdict(dict)
-        for (_, sql), by_question in zip(asked, self.workers.map(judge_all, asked), strict=True):
-            for question, result in by_question.items():
-                judged[question][sql] = result
-        options = self.options
-
-        def bar(question: Question) -> float | None:
-            siblings = list(judged[question].values())
-            if options.cost != "relative":
-                return None
-            if options.siblings:
-                return bar_among(siblings, partial(referee.movement, question))
-            return counted(reference) if question.expected is None and (reference := siblings[0].reference) else None
-
-        bars = dict(zip(judged, self.workers.map(bar, judged), strict=True))
-        return [
-            replace(scored(judged[q][sql], bars[q], options, q.has_slow_form), answer=sql)
-            for q, sql in zip(questions, queries, strict=True)
-        ]
+    def score_queries(self, pairs: list[tuple[Question, str]]) -> list[Score]:
+        """Judge each distinct query, and then compare the costs of the right queries that answer the same question."""
+        referee, options = self.referee(), self.options
+        self.workers.map(referee.prepare, [question for question, _ in pairs])
+        judged = self.workers.map(lambda pair: referee.judge(*pair), pairs)
+        groups: dict[Question, list[Judged]] = defaultdict(list)
+        for (question, _), result in judged.items():
+            groups[question].append(result)
+        bars: dict[Question, float] = {}
+        if options.cost == "relative":
+            bars = self.workers.map(lambda q: bar_among(groups[q], partial(referee.movement, q)), groups)
+        return [replace(scored(judged[q, sql], bars.get(q), options, q.has_slow_form), answer=sql) for q, sql in pairs]
 
     def asked(self, question: str) -> Example:
         if not self.config.db or len(self.catalogue.files) > 1:
@@ -187,7 +158,8 @@ class SqlTask(Task):
 
         questions = [Question(self.catalogue.find(e.row), wording(e.row, self.notes)) for e in examples]
         jobs = list(zip(questions, map(self.query_in, completions), strict=True))
-        return self.workers.steadily(lambda: self.workers.map(answer, jobs))
+        answers = self.workers.steadily(lambda: self.workers.map(answer, jobs))
+        return [answers[job] for job in jobs]
 
     def probes(self, example: Example) -> Probes:
         question = self.question(example.row)

@@ -27,11 +27,11 @@ def difference(rows: Rows, expected: Rows, ordered: bool = False) -> str:
     Results are multisets of rows, with columns compared by position. If `ordered`, they are lists.
     """
     if len(rows) != len(expected):
-        return f"{count(len(rows), 'row')}, expected {len(expected)}"
+        return f"the number of rows is {len(rows)}, expected {len(expected)}"
     if rows == expected:
         return ""
     if len(rows[0]) != len(expected[0]):
-        return f"{count(len(rows[0]), 'column')}, expected {len(expected[0])}"
+        return f"the number of columns is {len(rows[0])}, expected {len(expected[0])}"
     rows, expected = merge_close_numbers(rows, expected)
     if surplus := Counter(rows) - Counter(expected):
         missing = Counter(expected) - Counter(rows)
@@ -79,7 +79,3 @@ def merge_close_numbers(a: Rows, b: Rows) -> tuple[Rows, Rows]:
         columns.append([merged.get(value, value) for value in column])
     rows = list(zip(*columns, strict=True))
     return rows[: len(a)], rows[len(a) :]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from minigrpo.config import Config
-from minigrpo.errors import UserError, read_text, unknown
+from minigrpo.config import unknown
+from minigrpo.errors import UserError, read_text
 from minigrpo.task.data import Row
 
 from .schemas import describe, table_names
@@ -17,6 +17,7 @@ SUFFIXES = (".sqlite", ".sqlite3", ".db")
 SCRIPT_COLUMNS = ("script", "sql_context", "context", "database", "schema")
 MAX_SCRIPT_STEPS, MAX_SCRIPT_BYTES = 10_000_000, 2**26  # for a row's script, which a stranger may have written
 NEEDS = {"unistr": "3.50", "if": "3.48", "jsonb": "3.45", "concat": "3.44", "concat_ws": "3.44", "unhex": "3.41"}
+MAKES_A_TABLE = re.compile(r"(?i)\bcreate\s+(virtual\s+)?table\b")
 TOKEN = re.compile(r"""(?s)(\s+|--[^\n]*|/\*.*?(?:\*/|\Z))|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^]]*]?|[^;'"`[/-]+|.""")
 
 
@@ -31,9 +32,9 @@ class Database:
 class Catalogue:
     """The databases at `location`: a SQLite file, a .sql script, or a folder of `<db_id>/<db_id>.sqlite`."""
 
-    def __init__(self, location: Path | None, scratch: Path, config: Config, tables: Sequence[str]) -> None:
-        """With no `location`, each row brings its own. `config` and `tables` say what a schema shows."""
-        self.location, self.scratch, self.config, self.tables = location, scratch, config, tables
+    def __init__(self, location: Path | None, scratch: Path, tables: Sequence[str]) -> None:
+        """With no `location`, each row brings its own. A schema shows only the `tables`, if any are named."""
+        self.location, self.scratch, self.tables = location, scratch, tables
         self.opened: dict[str, Database] = {}  # by name, or by script
         if location and not location.exists():
             raise UserError(f"--db {location} does not exist")
@@ -67,20 +68,18 @@ class Catalogue:
             if problem := build(read_text(script), path, trusted=True):
                 raise UserError(f"SQLite cannot run the script {script}, {problem}")
         for twin in twins:
-            describe(twin, self.config)
-        schema = describe(path, self.config, self.tables)
-        return Database(path.resolve(), tuple(twin.resolve() for twin in twins), schema)
+            describe(twin)  # raises an error that names the file, if it is no database
+        return Database(path.resolve(), tuple(twin.resolve() for twin in twins), describe(path, self.tables))
 
     def own(self, row: Row) -> Database:
         texts = (str(row.get(column)) for column in SCRIPT_COLUMNS)
-        if not (
-            script := next((text for text in texts if re.search(r"(?i)\bcreate\s+(virtual\s+)?table\b", text)), "")
-        ):
+        script = next(filter(MAKES_A_TABLE.search, texts), "")
+        if not script:
             raise row.error("your questions need --db, the database that they are about, or a `script` in each row")
         if script not in self.opened:
             path = self.scratch / f"row-{len(self.opened)}.sqlite"
             problem = build(script, path, trusted=False)
-            self.opened[script] = Database(path, (), "" if problem else describe(path, self.config), problem)
+            self.opened[script] = Database(path, (), "" if problem else describe(path), problem)
         return self.opened[script]
 
 

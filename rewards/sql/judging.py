@@ -8,6 +8,7 @@ or one of several labels.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -103,10 +104,11 @@ class Referee:
         ties_decide = vary and any(self.problem(question, path, rows) for rows in results)
         return ties_decide or lists_in_any_order(question.reference)
 
-    def judge(self, question: Question, run: Run) -> Judged:
+    def judge(self, question: Question, sql: str) -> Judged:
         wanted, *others = (self.wanted(question, path) for path in question.paths)
         if error := next((outcome.error for outcome in (wanted, *others) if outcome.error), ""):  # it ran at the start
             return Judged("skipped", f"the reference fails: {error}", Outcome(), None)
+        run = cache(lambda path: self.workers.run(path, sql))  # once on each database that it reaches
         verdict, reason = self.verdict(question, run)
         main = run(question.database.path)
         overlap = len(main.columns & wanted.columns) / max(1, len(main.columns | wanted.columns))

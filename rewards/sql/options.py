@@ -11,12 +11,10 @@ from .sandbox import Limits
 class Options(Limits):
     design: str = setting("gated", "how the stages add up", choices=("gated", "partial", "sparse", "additive"))
     cost: str = setting("relative", "what t measures", choices=("relative", "steps", "wall"))
-    siblings: bool = setting(True, "a relative cost compares a query with its right siblings too")
     steps_per_unit: int = setting(100_000, "with cost=steps, t is SQLite's step count divided by this", least=1)
     column_order: bool = setting(True, "if false, the right columns may come in any order")
     notes: str | None = setting(None, "a text file about the database, for every prompt")
     tables: list[str] = setting((), "the tables that the prompt shows (default: all)")
     questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))
-    slow_kinds: bool = setting(True, "the built-in set has the kinds of builtin/slow.yaml, and the split `slow`")
     workers: int = setting(0, "processes that run queries; 0 is one a core, up to 8", least=0)
     parser: str = setting("sql", "selects this task in an experiment file", choices=("sql",))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minigrpo.errors import unknown
+from minigrpo.config import unknown
 from minigrpo.task.cells import Meanings, read_table
 from minigrpo.task.data import Row
 

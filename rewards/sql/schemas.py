@@ -11,8 +11,8 @@ from itertools import groupby
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from minigrpo.config import Config
-from minigrpo.errors import UserError, unknown
+from minigrpo.config import unknown
+from minigrpo.errors import UserError
 
 from .syntax import checks_in
 
@@ -47,10 +47,10 @@ def connect(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def table_names(connection: sqlite3.Connection, kind: str = "%", internal: bool = False) -> list[str]:
-    """Of the tables and views whose SQL goes on from CREATE as `kind` says. A virtual table has `internal` ones."""
+def table_names(connection: sqlite3.Connection, kind: str = "%") -> list[str]:
+    """Of the tables and views whose SQL goes on from CREATE as `kind` says. A virtual table's own are left out."""
     query = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') AND sql LIKE 'CREATE ' || ? || ' %'"
-    hidden = {f"{name}_{end}" for (name,) in connection.execute(query, ["VIRTUAL"]) for end in INTERNAL if not internal}
+    hidden = {f"{name}_{end}" for (name,) in connection.execute(query, ["VIRTUAL"]) for end in INTERNAL}
     return [name for (name,) in connection.execute(query, [kind]) if name not in hidden and name[:7] != "sqlite_"]
 
 
@@ -69,16 +69,16 @@ def foreign_keys(connection: sqlite3.Connection, table: str) -> list[Link]:
     return [Link([quote(c["from"]) for c in k], k[0]["table"], [quote(c["to"]) for c in k if c["to"]]) for k in keys]
 
 
-def describe(path: Path, config: Config, tables: Sequence[str] = ()) -> str:
+def describe(path: Path, tables: Sequence[str] = ()) -> str:
     """The tables and views, or those named, with their keys, checks and indexes, as short CREATE statements."""
     try:
         with closing(connect(path)) as connection:
-            names = {name.lower(): name for name in table_names(connection, internal=not config.tidy_schema)}
+            names = {name.lower(): name for name in table_names(connection)}
             for table in tables:
                 if table.lower() not in names:
                     raise unknown(f"table of {path.name} in reward.tables:", table, names.values())
             shown = [name for key, name in names.items() if not tables or key in map(str.lower, tables)]
-            lines = [line for table in shown for line in create(connection, table, config)]
+            lines = [line for table in shown for line in create(connection, table)]
     except (sqlite3.Error, OSError) as error:
         raise UserError(f"{path} cannot be read as a SQLite database: {error}") from error
     if not lines:
@@ -86,7 +86,7 @@ def describe(path: Path, config: Config, tables: Sequence[str] = ()) -> str:
     return "\n".join(lines).encode(errors="replace").decode()
 
 
-def create(connection: sqlite3.Connection, table: str, config: Config) -> list[str]:
+def create(connection: sqlite3.Connection, table: str) -> list[str]:
     try:
         columns = [column for column in pragma(connection, "table_xinfo", table) if column["hidden"] != 1]
     except sqlite3.OperationalError:  # a view of a dropped table, or a virtual table whose module is missing
@@ -97,21 +97,18 @@ def create(connection: sqlite3.Connection, table: str, config: Config) -> list[s
         parts[key[0]] += " PRIMARY KEY"
     rules = [f"PRIMARY KEY ({', '.join(key)})"] * (len(key) > 1)
     for names, parent, targets in foreign_keys(connection, table):
-        if len(names) > 1 and config.tidy_schema:
-            target = f"({', '.join(targets)})" if targets else ""
-            rules.append(f"FOREIGN KEY ({', '.join(names)}) REFERENCES {quote(parent)}{target}")
-            continue
-        for place, name in enumerate(names):
-            parts[name] += f" REFERENCES {quote(parent)}" + (f"({targets[place]})" if targets else "")
-    if config.show_checks:
-        rules += checks_in(connection.execute("SELECT sql FROM sqlite_master WHERE name = ?", [table]).fetchone()[0])
+        references = f"REFERENCES {quote(parent)}" + (f"({', '.join(targets)})" if targets else "")
+        if len(names) == 1:
+            parts[names[0]] += f" {references}"
+        else:
+            rules.append(f"FOREIGN KEY ({', '.join(names)}) {references}")
+    rules += checks_in(connection.execute("SELECT sql FROM sqlite_master WHERE name = ?", [table]).fetchone()[0])
     lines = [f"CREATE TABLE {quote(table)} ({', '.join([*parts.values(), *rules])});"]
     for index in reversed(pragma(connection, "index_list", table)):
         indexed = [column["name"] for column in pragma(connection, "index_info", index["name"])]
         if index["origin"] != "pk" and not index["partial"] and None not in indexed:  # None is an expression
-            lines.append(
-                f"CREATE {'UNIQUE ' * index['unique']}INDEX ON {quote(table)}({', '.join(map(quote, indexed))});"
-            )
+            kind = "UNIQUE INDEX" if index["unique"] else "INDEX"
+            lines.append(f"CREATE {kind} ON {quote(table)}({', '.join(map(quote, indexed))});")
     return lines
 
 

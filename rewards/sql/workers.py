@@ -35,12 +35,14 @@ class Workers:
         self.limits, self.snapshots = limits, Snapshots(scratch)
         self.threads = ThreadPoolExecutor(count or min(8, os.cpu_count() or 1))
         self.processes: dict[int, Any] = {}  # by thread
-        weakref.finalize(self, close, self.processes)
 
-    def map(self, function: Callable[[T], U], items: Iterable[T], progress: str = "") -> list[U]:
-        """With `progress`, work that lasts over a second shows a bar of that name."""
-        results = self.threads.map(function, items := list(items))
-        return list(tqdm(results, progress, len(items), leave=False, delay=1) if progress else results)
+    def map(self, function: Callable[[T], U], items: Iterable[T], progress: str = "") -> dict[T, U]:
+        """Each distinct item's result. With `progress`, work that lasts over a second shows a bar of that name."""
+        distinct = list(dict.fromkeys(items))
+        results: Iterable[U] = self.threads.map(function, distinct)
+        if progress:
+            results = tqdm(results, progress, len(distinct), leave=False, delay=1)
+        return dict(zip(distinct, results, strict=True))
 
     def steadily(self, work: Callable[[], U]) -> U:
         """The result of `work`, done again if a database changed under it."""
@@ -53,6 +55,7 @@ class Workers:
         thread = threading.get_ident()
         if thread not in self.processes or self.processes[thread].poll() is not None:
             self.processes[thread] = start()
+            weakref.finalize(self, stop, self.processes[thread])
         process = self.processes[thread]
         deadline = time.monotonic() + self.limits.max_seconds
         try:
@@ -81,8 +84,3 @@ def stop(process: Any) -> None:
     process.kill()
     with suppress(OSError), process:  # closes its pipes and waits for it
         pass
-
-
-def close(processes: dict[int, Any]) -> None:
-    for process in list(processes.values()):
-        stop(process)

@@ -124,12 +124,11 @@ def write_table(db: sqlite3.Connection, schema: Schema, table: Table, cells: Cel
 
 
 def write_database(path: Path, schema: Schema, rng: Random, twin: bool) -> None:
-    """Write a database with fresh random rows, replacing any file at `path`."""
+    """Write a database with fresh random rows."""
     # The twin lacks the last category, so that even a list of the categories differs there.
     categories = {role: t.columns["category"].values[: -1 if twin else None] for role, t in schema.tables.items()}
     cells = {role: entity_cells(schema.tables[role], categories[role], rng) for role in ("actor", "item")}
     cells["event"] = event_cells(cells, categories["event"], rng)
-    path.unlink(missing_ok=True)
     with writing(path), closing(sqlite3.connect(path)) as db:
         db.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; BEGIN")
         for role, table in schema.tables.items():

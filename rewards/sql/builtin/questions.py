@@ -2,7 +2,7 @@
 
 import re
 from calendar import month_name
-from itertools import cycle
+from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,11 +11,9 @@ import yaml
 
 from .databases import DATES, NAMED, YEARS, Schema
 
-MIX = {"easy": 0.15, "medium": 0.35, "hard": 0.50}
 CONSTRAINED = 0.4  # of the questions whose kind has a constrained reference, which makes about 18% of all
 
 Kind = dict[str, Any]  # its templates
-Kinds = dict[str, Kind]  # by name
 
 
 def load_kinds(file: str = "questions.yaml") -> dict[str, Any]:
@@ -76,22 +74,10 @@ def draw_row(schema: Schema, name: str, kind: Kind, rng: Random) -> dict[str, An
     return row | ({"slow_query": fill(kind["slow"], sql)} if "slow" in kind else {})
 
 
-def draw_questions(schema: Schema, levels: dict[str, Kinds], count: int, rng: Random) -> list[dict[str, Any]]:
-    """Draw `count` distinct questions in the proportions of MIX."""
+def draw_rows(schema: Schema, kinds: Iterator[tuple[str, Kind]], count: int, rng: Random) -> list[dict[str, Any]]:
+    """Draw `count` distinct questions, each from the next of the named `kinds`. A repeated question loses its turn."""
     rows: dict[str, dict[str, Any]] = {}
-    for level, share in MIX.items():
-        target = len(rows) + round(count * share)
-        while len(rows) < target:
-            row = draw_row(schema, *rng.choice(list(levels[level].items())), rng)
-            rows[row["question"]] = row
-    return list(rows.values())
-
-
-def draw_in_turn(schema: Schema, kinds: Kinds, count: int, rng: Random) -> list[dict[str, Any]]:
-    """Draw `count` distinct questions from each kind in turn. A kind that repeats itself loses that turn."""
-    rows: dict[str, dict[str, Any]] = {}
-    turns = cycle(kinds.items())
     while len(rows) < count:
-        row = draw_row(schema, *next(turns), rng)
+        row = draw_row(schema, *next(kinds), rng)
         rows[row["question"]] = row
     return list(rows.values())

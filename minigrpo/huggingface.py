@@ -1,22 +1,17 @@
-"""Hugging Face model folders, in and out."""
+"""Finds a Hugging Face checkpoint, and loads it into our `Model`."""
 
-import json
-import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..errors import UserError, read_json
-from ..model import Architecture, Model
-from .files import drafted, writing
+from .errors import UserError, read_json
+from .model import Architecture, Model
 
 GRANITE = "granitemoehybrid"
 MODEL_TYPES = (GRANITE, "llama", "qwen2", "qwen3")
@@ -31,14 +26,10 @@ def locate(model: str, revision: str | None = None) -> Path:
     if Path(model).is_dir():
         return Path(model)
     folder = download(model, revision or REVISIONS.get(model), ["config.json", "adapter_config.json"])
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        return folder  # it holds only adapters, and `refuse_adapters` says how to merge them
+    if not (folder / "config.json").exists():
+        return folder  # it may hold only adapters, and the caller can say how to merge them
     read_architecture(folder)  # an unsupported model is refused before its weights are downloaded
-    download(model, folder.name, ["model*.safetensors*", *COMPANIONS])
-    if model not in REVISIONS:
-        with suppress(Exception):  # its card names its licence, which is no reason to stop
-            hf_hub_download(model, "README.md", revision=folder.name, etag_timeout=2)
-    return folder
+    return download(model, folder.name, ["model*.safetensors*", *COMPANIONS])
 
 
 def download(model: str, revision: str | None, patterns: list[str]) -> Path:
@@ -132,35 +123,37 @@ def stored_weights(weights: dict[str, Tensor], folder: Path) -> dict[str, Tensor
     return {k: v for name, weight in weights.items() for k, v in stored_parts(name, weight, arch, granite).items()}
 
 
-def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-    """Those of the named weights that the folder has, one at a time."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    is_sharded = index.exists() and not whole.exists()  # as in transformers, since an index may outlive its shards
-    shards = set(read_json(index)["weight_map"].values()) if is_sharded else {whole.name}
-    for shard in sorted(shards):
-        yield from read_tensors(folder / shard, names)
+def read_tensors(files: list[Path], names: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in these safetensors files, or those of them that are named, one at a time."""
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                found = [name for name in file.keys() if names is None or name in names]  # noqa: SIM118
+            for name in found:
+                with safe_open(path, "pt") as file:  # what was read stays in memory for as long as the file is open
+                    yield name, file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read the weights in {path}: {error}") from error
 
 
-def read_tensors(path: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-    try:
-        with safe_open(path, "pt") as file:
-            found = set(names) & set(file.keys())
-        for name in found:
-            with safe_open(path, "pt") as file:  # each time anew, since what was read stays in memory while it is open
-                yield name, file.get_tensor(name)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read the weights in {path}: {error}") from error
-
-
-def has_own_head(folder: Path) -> bool:
-    """Whether a head is stored that is not the embedding. As in transformers, it is used whatever config.json says."""
-    stored = [weight for _, weight in read_weights(folder, ("lm_head.weight", "model.embed_tokens.weight"))]
-    return len(stored) == 2 and not torch.equal(*stored)
+def read_into(tensors: dict[str, Tensor], files: list[Path]) -> None:
+    """Fill each tensor with the one that the files store under its name."""
+    missing = set(tensors)
+    for name, stored in read_tensors(files, tensors):
+        if stored.shape != tensors[name].shape:
+            raise UserError(f"{files[0].parent}: the shape of {name} does not fit the model's config.json")
+        tensors[name].detach().copy_(stored)
+        missing.discard(name)
+    if missing:
+        raise UserError(f"{files[0].parent} has no weight named {min(missing)}")
 
 
 def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Model:
-    arch = read_architecture(folder)
-    if arch.tied_head and has_own_head(folder):
+    arch, files = read_architecture(folder), [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    if index.exists() and not files[0].exists():  # as in transformers, since an index may outlive its shards
+        files = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+    if arch.tied_head and has_own_head(files):
         arch = replace(arch, tied_head=False)
     with torch.device("meta"):  # no time is spent on initial values
         model = Model(arch).to(dtype)
@@ -168,59 +161,11 @@ def load_model(folder: Path, device: torch.device | str = "cpu", dtype: torch.dt
     model.frequencies = model.frequencies.to(device)  # a CUDA graph cannot record a copy from the host
     if arch.tied_head:
         model.head.weight = model.embedding.weight
-    unfilled = stored_weights({name: weight.detach() for name, weight in model.named_parameters()}, folder)
-    for name, weight in read_weights(folder, list(unfilled)):
-        if weight.shape != unfilled[name].shape:
-            raise UserError(f"{folder}: the shape of {name} does not fit config.json")
-        unfilled.pop(name).copy_(weight)
-    if unfilled:
-        raise UserError(f"{folder} has no weight named {min(unfilled)}")
+    read_into(stored_weights({name: weight.detach() for name, weight in model.named_parameters()}, folder), files)
     return model
 
 
-def save_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """With the permissions of any new file: safetensors alone makes it private to its owner."""
-    path.touch()
-    mode = path.stat().st_mode
-    with writing(path):
-        safetensors.torch.save_file(tensors, path, metadata)
-    path.chmod(mode)
-
-
-def public_name(model: str) -> str:
-    """A hub name as it is, and of a folder only its own name."""
-    return Path(model).name if Path(model).is_absolute() else model
-
-
-def read_public(path: Path) -> dict[str, Any]:
-    """A config, less the paths that transformers notes in it."""
-    return {key: value for key, value in read_json(path).items() if not key.endswith(("name_or_path", "_file"))}
-
-
-def tokenizer_config(source: Path, chat_template: str | None) -> dict[str, Any]:
-    """`source`'s tokenizer settings, changed so that other programs tokenize as training did."""
-    path = source / "tokenizer_config.json"
-    settings = read_public(path) if path.exists() else {}
-    # This class takes tokenizer.json as it is. A model's own class may replace the rules that split the text.
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    settings["model_input_names"] = ["input_ids", "attention_mask"]  # transformers 4 would add token types
-    if chat_template:  # Ollama reads it only here
-        settings["chat_template"] = chat_template
-    return settings
-
-
-def save_model(weights: dict[str, Tensor], source: Path, folder: Path, files: Mapping[str, str] = {}) -> None:
-    """Write the weights with `source`'s config and tokenizer, as transformers loads them. `files` replace its own."""
-    config = read_public(source / "config.json")
-    # This is the type to compute in, whatever type the weights are stored in: fp16 passes can overflow.
-    config |= {key: "float32" for key in ("torch_dtype", *config.keys() & {"dtype"})}
-    if "head.weight" in weights and config.get("tie_word_embeddings"):
-        config["tie_word_embeddings"] = False  # other readers would drop the head
-    texts = {"config.json": json.dumps(config, indent=2), **files}
-    texts["tokenizer_config.json"] = json.dumps(tokenizer_config(source, files.get("chat_template.jinja")), indent=2)
-    with drafted(folder) as draft:
-        save_file(stored_weights(weights, source), draft / "model.safetensors", metadata={"format": "pt"})
-        for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
-            shutil.copyfile(path, draft / path.name)
-        for name, text in texts.items():
-            (draft / name).write_text(text, encoding="utf-8")
+def has_own_head(files: list[Path]) -> bool:
+    """Whether a head is stored that is not the embedding. As in transformers, it is used whatever config.json says."""
+    stored = [weight for _, weight in read_tensors(files, ("lm_head.weight", "model.embed_tokens.weight"))]
+    return len(stored) == 2 and not torch.equal(*stored)

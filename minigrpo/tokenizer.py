@@ -1,35 +1,40 @@
 """Text <-> token ids, with the checkpoint's own chat template."""
 
 import json
-import math
 import re
-from bisect import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from datetime import datetime
 from functools import cache, lru_cache
-from itertools import compress, count, groupby, starmap, zip_longest
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import tokenizers
 
-from ..config import Config
-from ..errors import UserError, read_json, read_text
-from ..task import Prompt
+from .errors import UserError, read_json, read_text
 from .templates import compile_template, original, plain_data
+
+Prompt = list[dict[str, str]] | str  # chat messages, or plain text that gets no template
 
 # Stands inside special tokens that a user typed, while the template runs. Unicode reserves it for such internal use.
 DISARM = "\ufdd0"
 OPEN_END = "\ufdd1"  # reserved too; marks where a message is cut, before the template closes it
-THOUGHT_END = "\n</think>\n\n"
-COUNTED = 1_000_000  # characters of a prompt, at least
 # Rendered, this shows what a template puts after an assistant's message.
 MARKED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": DISARM}]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self.folder, self.config = folder, config
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        stop_text: str = "",  # a completion ends once it holds this
+        raw_prompts: bool = False,  # whether plain prompts already hold the chat template's special tokens
+        template_arguments: dict[str, Any] | None = None,
+        date: datetime | None = None,  # for a template that shows it; by default, today
+    ) -> None:
+        self.folder, self.stop_text, self.raw_prompts = folder, stop_text, raw_prompts
         source = read_text(folder / "tokenizer.json")
         try:
             self.backend = load_backend(source)
@@ -41,9 +46,9 @@ class Tokenizer:
         self.special = {a["content"]: a["id"] for a in json.loads(source)["added_tokens"] if a["special"]}
         vocabulary = self.backend.get_vocab()
         self.known_ids = frozenset(vocabulary.values())
+        self.longest = max(map(len, vocabulary))  # characters in one token
         self.may_end_stop_text = cache(self.has_last_character)
         self.text_of = lru_cache(maxsize=4096)(self.text)  # the reward and both logs read each completion
-        self.longest = max(map(len, vocabulary))  # characters in one token
         longest_first = sorted(self.special, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -52,14 +57,14 @@ class Tokenizer:
 
         settings = optional("special_tokens_map.json") | optional("tokenizer_config.json")
         named = {k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
-        self.arguments = {k: v for k, v in named.items() if isinstance(v, str)} | config.template_arguments
+        self.arguments = {k: v for k, v in named.items() if isinstance(v, str)} | (template_arguments or {})
         file = folder / "chat_template.jinja"
         template = read_text(file) if file.exists() else settings.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
         self.template_source = source = original(template or "")  # an export's opening is for its own run alone
-        self.template = compile_template(source, folder, config.date) if source.strip() else None
-        self.thought_end = THOUGHT_END if config.tidy_chats and self.would_open_in_thought() else ""
+        self.template = compile_template(source, folder, date or datetime.now()) if source.strip() else None
+        self.thought_end = ""  # text that follows the template's cue for the assistant
 
         # A completion ends at any EOS that the checkpoint names, and at the token that closes the assistant's turn.
         stops = [self.backend.token_to_id(self.arguments.get("eos_token", "")), self.end_of_turn()]
@@ -69,13 +74,6 @@ class Tokenizer:
         self.stops = [stop for stop in stops if stop is not None]
         self.stop_ids = frozenset(self.stops)
 
-    def would_open_in_thought(self) -> bool:
-        """Whether the answer's opening would stand inside a <think> that the template opens."""
-        opening = self.config.answer_opening
-        if self.template is None or not opening or "</think>" in opening:
-            return False
-        return self.render(MARKED_CHAT[:1], True).rstrip().endswith("<think>")
-
     def encode(self, prompt: Prompt, tools: Any = None) -> list[int]:
         """Ids of a chat, ready for the assistant's turn; or of a plain string, which gets no template."""
         if isinstance(prompt, str) and not self.is_raw(prompt):
@@ -83,41 +81,7 @@ class Tokenizer:
         return self.encode_pieces(self.pieces(prompt, tools), opens=True)
 
     def is_raw(self, prompt: str) -> bool:
-        return self.config.raw_prompts and self.special_pattern.search(prompt) is not None
-
-    def continuation(self, text: str) -> list[int]:
-        """Ids of text that follows a prompt."""
-        return self.encode_pieces([text] if text else [], opens=False)
-
-    def closing(self, prompt: Prompt) -> list[int]:
-        """The stop token for an answer to this prompt: the end of a turn in a chat, and else EOS."""
-        end = None if isinstance(prompt, str) and not self.is_raw(prompt) else self.end_of_turn()
-        return self.stops[:1] if end is None else [end]
-
-    def next_turn(self, completion: Sequence[int], message: str) -> list[int]:
-        """The ids that follow a completion in a chat: its turn's end, a user's message, and the assistant's cue."""
-        chat = [*MARKED_CHAT, {"role": "user", "content": self.disarm(message)}]
-        after_completion = self.render(chat, True).partition(DISARM)[2] + self.thought_end
-        ids = self.encode_pieces(self.split(after_completion), opens=False)
-        already_closed = ids[:1] == list(completion[-1:]) and ids[0] in self.stop_ids
-        return ids[1:] if already_closed else ids
-
-    def lengths(self, prompts: Sequence[Prompt], limit: int, tools: Sequence[Any] = ()) -> Iterator[float]:
-        """Each prompt's length in tokens; infinite if it is far over the limit, and too long to count quickly."""
-
-        def counted(pieces: Iterable[int | str], opens: bool) -> dict[int | str, int]:
-            texts = list({p for p in pieces if isinstance(p, str) and len(p) <= max(limit * self.longest, COUNTED)})
-            return dict(zip(texts, map(len, self.encode_texts(texts, False, opens)), strict=True))
-
-        for start in range(0, len(prompts), 1024):  # in batches, to use every core and count repeated text once
-            chats = list(starmap(self.pieces, zip_longest(prompts[start : start + 1024], tools[start : start + 1024])))
-            opening = counted((piece for pieces in chats for piece in pieces[:1]), opens=True)
-            later = counted((piece for pieces in chats for piece in pieces[1:]), opens=False)
-            for prompt, pieces in zip(prompts[start : start + 1024], chats, strict=True):
-                length: float = len(self.encode("")) if isinstance(prompt, str) and not self.is_raw(prompt) else 0
-                for n, piece in enumerate(pieces):
-                    length += 1 if isinstance(piece, int) else (later if n else opening).get(piece, math.inf)
-                yield length
+        return self.raw_prompts and self.special_pattern.search(prompt) is not None
 
     def pieces(self, prompt: Prompt, tools: Any = None) -> list[int | str]:
         """Special tokens' ids and the text between. Only the template makes them: in a message they are text."""
@@ -125,7 +89,7 @@ class Tokenizer:
             return self.split(prompt) if self.is_raw(prompt) else [prompt]
         chat = [{"content": ""} | self.disarm(message) for message in prompt]
         tools = self.disarm(tools)
-        if self.config.continue_chats and chat and chat[-1]["role"] == "assistant":
+        if chat and chat[-1]["role"] == "assistant":
             chat[-1]["content"] += OPEN_END
             return self.split(self.render(chat, False, tools).rpartition(OPEN_END)[0])
         return self.split(self.render(chat, True, tools) + self.thought_end)
@@ -138,22 +102,17 @@ class Tokenizer:
         stopped = bool(completion) and completion[-1] in self.stop_ids
         return self.text_of(tuple(completion[: len(completion) - stopped]))
 
-    def stop_length(self, completion: Sequence[int]) -> int:
-        """How many tokens it takes to have the stop text, or 0 if it has none."""
-
-        def has_it(length: int) -> bool:
-            return self.config.stop_text in self.decode(completion[:length])
-
-        # Decoding is slow, so it waits for a token that may end the text. Mostly the first of those does.
-        least = next(compress(count(1), map(self.may_end_stop_text, completion)), 0)
-        if not least or has_it(least):
-            return least
-        return bisect(range(len(completion)), False, lo=least, key=has_it) if has_it(len(completion)) else 0
+    def ended(self, completion: Sequence[int]) -> bool:
+        """Whether the last token ends the completion: it is a stop token, or it completes the stop text."""
+        if completion[-1] in self.stop_ids:
+            return True
+        # Decoding is slow, so it waits for a token that could complete the text.
+        return self.may_end_stop_text(completion[-1]) and self.stop_text in self.decode(completion)
 
     def has_last_character(self, token: int) -> bool:
-        """Whether it has the stop text's last character, or a part of one. A space may show only between tokens."""
+        """Whether a token has the stop text's last character, or a byte of it. Any token may begin with a space."""
         text = self.text([token])
-        return self.config.stop_text.rstrip(" ")[-1:] in text or "\ufffd" in text
+        return bool(self.stop_text) and (self.stop_text[-1].strip(" ") in text or "\ufffd" in text)
 
     def text(self, tokens: Sequence[int]) -> str:
         text = ""

@@ -1,4 +1,4 @@
-"""Chat templates: compiled as transformers compiles them, and extended for an export."""
+"""Compiles a chat template as transformers does, in Jinja's sandbox."""
 
 import json
 import re
@@ -13,9 +13,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from ..errors import UserError
+from .errors import UserError
 
-ADDED = "{# added by minigrpo #}"  # from here to the end of the line
+ADDED = "{# added by minigrpo #}"  # in an exported template, the rest of such a line is ours
 
 
 class GenerationTag(Extension):
@@ -60,16 +60,12 @@ def plain_data(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def compile_template(template: str, folder: Path, date: str | None) -> jinja2.Template:
+def compile_template(template: str, folder: Path, day: datetime) -> jinja2.Template:
     """Compile in Jinja's sandbox, with the settings and helpers that transformers gives a chat template."""
 
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    try:
-        day = datetime.fromisoformat(date) if date else datetime.now()
-    except ValueError as error:
-        raise UserError(f"--date must be like 2025-12-31, not {date!r}") from error
     extensions: list[Any] = [GenerationTag, "jinja2.ext.loopcontrols"]
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     jinja.filters["tojson"] = tojson
@@ -79,14 +75,6 @@ def compile_template(template: str, folder: Path, date: str | None) -> jinja2.Te
         return jinja.from_string(template)
     except jinja2.TemplateError as error:
         raise UserError(f"the chat template of {folder} is broken: {error}") from error
-
-
-def extended(template: str, first: str, last: str) -> str:
-    """The template between two pieces of Jinja, each of one line. `original` takes them off again."""
-    if not first + last:
-        return template
-    template = template.removesuffix("\n")  # Jinja drops a line break only at the very end
-    return f"{ADDED}{first}\n{template}{ADDED}{last}\n"
 
 
 def original(template: str) -> str:
