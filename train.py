@@ -12,7 +12,8 @@ only if `--minibatches` or `--updates-per-batch` is above 1. The default recipe 
   the weak ones are learned too (minigrpo/whitening.py).
 - The learning rate warms up to 1.2e-4 in two steps, and then falls linearly to 0.
 - The KL penalty is computed exactly, over the whole vocabulary, and has a weight of 0.06. The paper estimates it from
-  the sampled token, with a weight of 0.04. Both have the same expected gradient, that of KL(reference || policy).
+  the sampled token, with a weight of 0.04. It writes KL(policy || reference), but its estimate has the expected
+  gradient of KL(reference || policy), and so that is the one computed here.
 - A group whose rewards are all equal has advantages of 0, so it is skipped. In the paper its KL term still counts.
 
 `--recipe paper` gives the paper's objective, and AdamW at a constant learning rate. `--lora-rank 0` trains all weights.
@@ -62,8 +63,8 @@ def train(
     """Train, evaluate, and return the run's folder.
 
     `task` overrides `config.task`, and `config` overrides the YAML `file`.
-    `collect`, `advantages`, `loss` and `optimizer` replace parts of GRPO. `state` and `options` are the memory and the
-    flags of the script that gives them. docs/hacking.md shows each in use.
+    `collect`, `advantages`, `loss` and `optimizer` replace parts of GRPO. A script that gives them can keep its data
+    between steps in `state`, and declare its own flags in `options`. docs/hacking.md shows each in use.
     `resume` continues the run in `config.out`, and `trust_state` lets it unpickle a `state` that someone else saved.
     `command` is the command line that a stopped run prints in its hint on how to resume.
     """
@@ -82,8 +83,8 @@ def train(
         policy = load_model(setup.base, config.device)  # in fp32; `Optimizer` casts it to `dtype`
 
     # 3. Build the trainer. The `checked_` functions call a script's own, and check the form of what those return.
-    algorithm = ALGORITHMS[config.algorithm]
-    algorithm = replace(algorithm, clip_low=config.clip_low, clip_high=config.clip_high)  # by default, its own bounds
+    # Unless the user gave them, the settings already hold the algorithm's own clip bounds.
+    algorithm = replace(ALGORITHMS[config.algorithm], clip_low=config.clip_low, clip_high=config.clip_high)
     if advantages:
         algorithm = replace(algorithm, advantages=script.checked_advantages)
     if loss:
@@ -115,7 +116,7 @@ def train(
 
     # 4. Train. `Run` opens or resumes the run's folder. At the end, even after an error, it saves and exports.
     with Run(setup, trainer.optimizer, script, resumed_run, command) as run:
-        if config.warm_start:  # supervised fine-tuning (SFT) on right answers, before GRPO
+        if config.warm_start:  # supervised fine-tuning (SFT) on right answers; the result becomes the reference
             fine_tune_on_answers(setup, trainer, our_optimizer, run)
 
         for step in run.steps():  # starts after the last saved step, and ends early on Ctrl-C

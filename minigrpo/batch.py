@@ -143,7 +143,7 @@ def pack_completions(pairs: Sequence[tuple[Ids, Ids]], token_budget: int, device
 
 
 def pack(sequences: Sequence[Ids], token_budget: int, device: torch.device) -> list[Trees]:
-    """Lay the sequences out as trees, and stack those into batches of `token_budget` slots, unless one needs more."""
+    """Lay the sequences out as trees, in batches of at most `token_budget` slots. A longer row is a batch alone."""
     rows: list[tuple[Ids, dict[int, Slots]]] = []  # each has its tokens and its paths
     previous: Ids = []
     path = np.arange(0)
@@ -183,7 +183,7 @@ def needs_new_row(row_length: int, sequence_length: int, shared: int, token_budg
     grown = row_length + sequence_length - shared
     if grown == row_length:  # the row already holds the whole sequence
         return False
-    room = max(token_budget, 1.5 * shared)  # a prompt longer than the budget gets half as much again, to be shared
+    room = max(token_budget, 1.5 * shared)  # so that even a prompt longer than the budget is shared
     return grown > room or cost(row_length) + cost(sequence_length) < cost(grown)
 
 

@@ -2,8 +2,8 @@
 
     loss = sum over completions i and their tokens t of   loss_weight[i] * (policy_loss[i, t] + beta * kl[i, t])
 
-GRPO and its published variants differ mainly in the advantages, the policy loss and the loss weights. With a ratio
-of 1 the loss itself is near 0, since a group's advantages add up to 0, but its gradient is not.
+GRPO and its published variants differ mainly in the advantages, the policy loss and the loss weights.
+In plain GRPO at a ratio of 1, the loss is near 0, since a group's advantages add up to 0. Its gradient is not.
 """
 
 from collections.abc import Callable
@@ -39,8 +39,8 @@ def tail_advantages(rewards: Tensor) -> Tensor:
     """The advantage of TailRL (Ramasubramanian et al., 2026), divided by the group's range of rewards.
 
     For rewards of 0 and 1 it is A = r / p - 1, where p is the group's success rate (MaxRL). That follows the gradient
-    of log p, where GRPO follows p itself, so a rare success counts for much more. For rewards of 0, 30 and 100, it is
-    0.3 times that advantage for "reached 30", plus 0.7 times that for "reached 100".
+    of log p, where Dr. GRPO follows that of p, so a rare success counts for much more. For rewards of 0, 30 and 100,
+    it is 0.3 times that advantage for "reached 30", plus 0.7 times that for "reached 100".
     """
     known = ~rewards.isnan()
     levels = rewards.sort(-1).values  # NaN comes last
@@ -68,7 +68,7 @@ class Tokens:
 
     @cached_property
     def reference(self) -> Tensor:
-        """Log-probabilities under the model that GRPO began with. Computed only when asked for."""
+        """Log-probabilities under the reference model. Computed only when asked for."""
         return self.compute_reference() * self.mask
 
     @cached_property

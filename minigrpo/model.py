@@ -115,7 +115,7 @@ class Attention(nn.Module):
         k = rotate(self.k_norm(k), cos, sin)
         if cache is not None:
             k, v = cache.extend(k, v, length=bias.shape[-1])
-        # Grouped-query attention: the query heads of one KV head join the token axis, so no key is read twice.
+        # Grouped-query attention: heads that share a KV head are treated as extra queries, so k and v need no copies.
         q = q.unflatten(1, (arch.kv_heads, -1)).transpose(2, 3)  # [rows, kv_heads, tokens, heads_per_kv, head_width]
         y = attend(q, k, v, bias, arch.attention_scale).unflatten(2, q.shape[2:4])
         return self.out(without_padding(y.transpose(1, 2).flatten(2), present))

@@ -116,7 +116,11 @@ class GroupSampler:
         return tokens.clamp_(max=logits.shape[-1] - 1)  # NaN logits would give an index past the end
 
     def append_tokens(self, state: State, hidden: Tensor, sequence_of: Tensor, present: Tensor | None) -> None:
-        """Each sequence samples one candidate for each completion. A completion takes that of its own sequence."""
+        """Give each completion its next token.
+
+        We sample from every sequence of a group with every completion's random number. Each completion then keeps the
+        token that came from its own sequence.
+        """
         count = hidden.shape[1] if present is None else present.shape[1]  # of sequences in a group
         uniform = state.uniform[:, :, state.length].transpose(1, 2)  # [groups, 1, rollouts]
         uniform = uniform.expand(-1, count, -1)  # [groups, sequences, rollouts]
@@ -167,7 +171,8 @@ class GroupSampler:
         """The loop for a CPU, which computes each distinct unfinished sequence once."""
         cpu.trim_heap()
         state = self.allocate(len(prompts), len(groups[0]), max(map(len, prompts)))
-        state.model = cpu.with_layers(self.model, cpu.prepacked)  # packed anew in each call, so it is never stale
+        # Lay the weights out for fast matrix products. This is redone in each call, so it has the latest update.
+        state.model = cpu.with_layers(self.model, cpu.prepacked)
         self.prefill(state, prompts, seed)
         groups = list(groups)  # a finished group leaves this list, but stays in the caller's
         for length in range(self.max_new_tokens):

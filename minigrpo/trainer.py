@@ -110,7 +110,7 @@ class Trainer:
         by_token = token_advantages(groups, advantages)
 
         kept = list(range(len(groups)))
-        if config.skip_flat_groups:  # a flat group has equal rewards, so it has only a KL term to lose
+        if config.skip_flat_groups:  # a flat group has equal rewards, so skipping it drops only its KL term
             has_advantage = [any(chain(*group)) for group in by_token]  # a script may give a flat group some
             kept = [g for g in kept if not groups[g].flat or has_advantage[g]]
         rollouts = [(g, r) for g in distributed.share(kept) for r in range(advantages.shape[1])]
@@ -140,7 +140,8 @@ class Trainer:
         first_epoch, start = divmod((step - 1) * count, len(self.examples))
         order: list[Example] = []
         for epoch in range(first_epoch, step * count // len(self.examples) + 1):
-            rng = np.random.default_rng((self.config.seed, 0, epoch))  # no step is 0, so sampling has other seeds
+            # The sampler's seeds have the step in second place, and steps start at 1, so the 0 avoids those seeds.
+            rng = np.random.default_rng((self.config.seed, 0, epoch))
             order += self.rearrange([self.examples[index] for index in rng.permutation(len(self.examples))], rng)
         return order[start : start + count]
 
@@ -197,7 +198,7 @@ class Group:
     advantages: list[list[float]] | None = None  # [rollouts][tokens], in place of those that the rewards give
     old: Sequence[list[float] | None] | None = None  # log-probabilities of completions that another policy sampled
     supplied: Collection[int] = ()  # indices of completions that the script put in; the log's means skip them
-    first_drawn: Group | None = None  # for a replacement, the original group, which the log then reports
+    first_drawn: Group | None = None  # if resampling replaced a group: the original, which the log reports
 
     @property
     def rewards(self) -> list[float | None]:
