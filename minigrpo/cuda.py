@@ -98,11 +98,11 @@ def retry_if_out_of_memory(learn: Callable[..., dict[str, float]]) -> Callable[.
     """If a GPU runs out of memory before any weight has changed, `Trainer.learn` starts over with half the budget."""
 
     @wraps(learn)
-    def retried(trainer: Any, *arguments: Any) -> dict[str, float]:
+    def retried(trainer: Any, *arguments: Any, **keywords: Any) -> dict[str, float]:
         config, updates = trainer.config, trainer.optimizer.updates
         while True:
             try:
-                return learn(trainer, *arguments)
+                return learn(trainer, *arguments, **keywords)
             except torch.OutOfMemoryError:
                 if trainer.optimizer.updates != updates or config.token_budget < 2 * LEAST_TOKEN_BUDGET:
                     raise

@@ -64,7 +64,7 @@ def test_every_update_of_a_batch_is_that_of_a_naive_loop(trainer, minibatches, r
         ours.append(torch.cat([g.flatten() for g in loop.optimizer.gradients])) or step()
     )
     groups, advantages = sample_and_score(loop, 1), torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
-    metrics = loop.learn(groups, advantages, 1)
+    metrics = loop.learn(groups, advantages, step=1)
 
     pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
     olds = [separately(naive, *pair, 0.8).detach() for pair in pairs]  # at step 1 these are the reference's too
