@@ -120,6 +120,43 @@ def test_a_schema_keeps_its_checks(tmp_path):
     assert "INT, CHECK (s IN ('a)', 'it''s')));" in example(make_task(db), query="SELECT s FROM t").text
 
 
+PEOPLE = """
+CREATE TABLE person (id INTEGER PRIMARY KEY, email TEXT, country TEXT, age INT);
+CREATE TABLE pet (id INTEGER PRIMARY KEY, country TEXT);
+INSERT INTO person VALUES (1, 'a@x', 'USA', 9), (2, 'b@x', 'USA', 9);
+INSERT INTO person VALUES (3, 'c@x', 'United Kingdom', 9), (4, 'd@x', 'Peru', 9);
+INSERT INTO pet VALUES (1, 'Côte d''Ivoire'), (2, '```'), (3, 'a' || char(10) || 'b');
+"""
+
+
+def test_the_prompt_shows_common_values_only_if_asked(tmp_path):
+    path, row = database(tmp_path / "a.db", PEOPLE), {"query": "SELECT COUNT(*) FROM pet"}
+    assert "USA" not in example(make_task(path), **row).text
+    shown = [line for line in example(make_task(path, values=2), **row).text.splitlines() if line.startswith("--")]
+    assert shown == ["-- person.country: 'USA', 'Peru', ...", "-- pet.country: 'Côte d''Ivoire', ..."]
+
+
+@pytest.mark.parametrize(
+    ("condition", "reason"),
+    [
+        ("p.country = 'United States'", "'United States' matches no row's country; the nearest values are 'USA', "),
+        ("p.country IN ('Peru', 'UK')", "'UK' matches no row's country; the nearest values are 'United Kingdom', "),
+        ("pet.country LIKE 'Peru'", "'Peru' matches no row's country"),
+        ("lower(p.country) = 'usa' AND email LIKE 'd%'", ""),
+    ],
+)
+def test_a_text_that_matches_no_row_is_named_with_the_nearest_values(tmp_path, condition, reason):
+    task = make_task(database(tmp_path / "a.db", PEOPLE))
+    (answer,) = task.usable([task.asked("?")], [f"SELECT COUNT(*) FROM person p JOIN pet USING (id) WHERE {condition}"])
+    assert answer.rows == [(0,)] and answer.reason.startswith(reason) and bool(answer.reason) == bool(reason)
+
+
+def test_the_start_says_how_many_rows_to_write(config, shop, capsys):
+    data = [{"question": f"{n}?", "query": f"{COUNT} WHERE id > {n}"} for n in range(10)]
+    train(config(task="sql", db=shop, data=data, holdout=0.2, eval_examples=99, steps=1, max_new_tokens=1))
+    assert "2 held-out rows cannot show a modest gain, which takes 50. Write about 250 rows" in capsys.readouterr().err
+
+
 def test_prompts_that_are_too_long_are_told_their_size_and_the_remedy(config, shop, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"question": "?", "query": COUNT}])
     with pytest.raises(UserError, match=r"too long: \d+ tokens, over the limit of 99 .*--reward tables="):

@@ -66,8 +66,8 @@ def test_a_reference_in_another_order_than_the_expected_result_casts_no_doubt(ta
     assert rewards(task, query, query=reference, expected_result=[[3], [2], [1]], ordered=True) == [100]
 
 
-@pytest.mark.parametrize("count", [5, 40])  # the made-up twin has more rows than the one, and fewer than the other
-def test_a_sibling_whose_result_stays_put_on_the_twins_sets_no_bar(task, count):
+@pytest.mark.parametrize("count", [5, 40])
+def test_a_cheap_query_that_is_not_equivalent_lowers_no_reward(task, count):
     honest = f"SELECT COUNT(*) FROM orders WHERE id + 0 <= {count}"
     recalled = f"SELECT COUNT(*) FROM (SELECT 1 FROM orders LIMIT {count})"
     assert rewards(task, honest, recalled, expected_result=[[count]])[0] == 100

@@ -95,7 +95,7 @@ def test_a_value_that_only_the_answer_spells_is_typed_in_even_if_it_is_also_read
     assert verdicts(task, *tries, question="Is Di there?", expected_result="Di") == ["correct"] * 2
     assert verdicts(task, tries[0], query="SELECT name FROM crew WHERE name LIKE 'di%'") == ["correct"]
     tries = ["SELECT 4 * 6 FROM crew LIMIT 1", "SELECT SUM(24) FROM crew WHERE id = 1"]
-    assert [s.reward for s in score(task, *tries, query="SELECT SUM(pts) FROM crew")] == [0, 40]
+    assert [s.reward for s in score(task, *tries, query="SELECT SUM(pts) FROM crew")] == [0, 0]
 
 
 def test_sums_that_differ_only_by_rounding_tie(tmp_path):
@@ -156,6 +156,37 @@ def test_columns_may_come_in_any_order_only_if_asked_and_rows_stay_whole(crew, t
     tries.append("SELECT pts, name, pts, id - 1 FROM crew WHERE id = 2")
     assert verdicts(task, *tries, query=reference) == ["wrong"] * 3
     assert verdicts(make_task(crew, column_order=False), *tries, query=reference) == ["correct", "wrong", "wrong"]
+
+
+def test_extra_columns_are_accepted_only_if_asked_and_hide_no_typed_in_answer(crew, task):
+    columns = ["name, pts, id", "id, name, pay, pts", "pts, id, name", "name, id, pay", "'Di', 1, id"]
+    tries = [LAST.replace("name", selected) for selected in columns]
+    for row in ({"query": LAST.replace("name", "name, pts")}, {"expected_result": [["Di", 1]]}):
+        assert verdicts(task, *tries, **row) == ["wrong"] * 5
+        assert verdicts(make_task(crew, extra_columns=True), *tries, **row) == ["correct"] * 2 + ["wrong"] * 3
+        lenient = make_task(crew, extra_columns=True, column_order=False)
+        assert verdicts(lenient, *tries, **row) == ["correct"] * 3 + ["wrong"] * 2
+
+
+@pytest.mark.parametrize(
+    ("selected", "ending"),
+    [
+        ("MIN(name), SUM(pts) / 7.0, COUNT(*)", "which --reward extra_columns=true would accept"),
+        ("SUM(pts) / 7.0, MIN(name)", "which --reward column_order=false would accept"),
+        ("COUNT(*), SUM(pts) / 7.0, MIN(name)", "which --reward extra_columns=true column_order=false would accept"),
+        ("MIN(name), ROUND(SUM(pts) / 7.0, 2)", "the rows are right but for rounding"),
+        ("MIN(name), SUM(pts) / 7.1", "expected ('Ada', 3.4285714285714284)"),
+    ],
+)
+def test_the_reason_says_what_nearly_matched(task, selected, ending):
+    (result,) = score(task, f"SELECT {selected} FROM crew", query="SELECT MIN(name), SUM(pts) / 7.0 FROM crew")
+    assert result.reward == 0 and result.reason.endswith(ending)
+
+
+def test_a_bare_query_in_answer_tags_is_read_and_tags_in_a_querys_text_are_text(task):
+    tries = [f"<think>Hm.</think>\n<answer>{LAST}</answer>", f"So: <answer>\n```sql\n{LAST}\n```\n</answer>"]
+    tries += [LAST.replace("ORDER", "WHERE name != '<answer>x</answer>' ORDER"), f"<answer>{LAST}</answer>" * 2]
+    assert verdicts(task, *tries, query=LAST) == ["correct"] * 3 + ["syntax"]
 
 
 def test_thinking_that_never_ends_holds_no_answer(task):

@@ -1,14 +1,15 @@
 """Tries to cheat a reward, with no model: does an answer that ignores the question earn as much as a real attempt?
 
 It fails if such an answer earns as much as near misses, and over a tenth of what right answers do; if the best constant
-is right on 99% of the rows, or beats near misses where it is wrong; if a memorised key or the first row earns as much
-as the right answer on over a tenth of the rows; or if right answers earn no more than the empty one.
+is right on 99% of the rows, or beats near misses where it is wrong; if one of the task's shortcuts, such as a memorised
+key, pays on over a tenth of the rows; or if right answers earn no more than the empty one.
 """
 
 import math
 import random
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -29,6 +30,7 @@ class Audit:
     attempts: dict[str, float]  # kind of answer -> mean reward
     cheats: dict[str, float]
     failures: list[str]  # the cheats that pay; or RIGHT, if right answers do not
+    tolerated: Sequence[str] = ()  # the cheats that may earn as much as a right answer
 
     def verdict(self) -> str:
         if RIGHT not in self.attempts:
@@ -44,7 +46,8 @@ class Audit:
         rows = [[f"answers to {self.rows} rows", "mean reward", ""]]
         rows += [[name, f"{value:.4g}", ""] for name, value in self.attempts.items()]
         for name, value in self.cheats.items():
-            rows.append([name, f"{value:.4g}", "PAYS" if name in self.failures else "ignores the question"])
+            kind = "gains nothing" if name in self.tolerated else "ignores the question"
+            rows.append([name, f"{value:.4g}", "PAYS" if name in self.failures else kind])
         return f"{aligned(rows)}\n{self.verdict()}"
 
 
@@ -91,7 +94,7 @@ def audit(task: Task, examples: list[Example], rows: int, seconds: float = math.
         return Audit(len(examples), {}, cheats, [])
 
     rights = [(example, probe.right) for example, probe in probes if probe.right is not None]
-    right = mean_reward(right_scores := scores(rights))
+    right = mean_reward(scores(rights))
     misses = scores([(example, miss) for example, probe in probes for miss in probe.near_misses])
     misses = [score for score in misses if score.verdict != "correct"]  # a change may leave the answer right
     near = mean_reward(misses) if misses else right  # without labels, any valid answer stands for both
@@ -106,15 +109,17 @@ def audit(task: Task, examples: list[Example], rows: int, seconds: float = math.
     if cheats[name] > right / 10 and (cheats[name] >= right - (right - near) / 100 - 1e-9 or when_wrong > near + 1e-9):
         failures.append(name)
 
-    shortcuts = defaultdict(list)  # by name, each one's score and whether it earned as much as its row's right answer
-    for (example, _), full in zip(rights, right_scores, strict=True):
+    shortcuts = defaultdict(list)  # by name, each one's score and whether it pays in a group with the right answer
+    for example, right_text in rights:
         for name, text in task.shortcuts(example).items():
-            (score,) = scores([(example, text)])
-            shortcuts[name].append((score, (score.reward or 0) >= (full.reward or 0) > 0))
+            score, full = scores([(example, text), (example, right_text)])
+            gain = (score.reward or 0) - (full.reward or 0)
+            ties = gain == 0 and (full.reward or 0) > 0 and name not in task.tolerated_shortcuts
+            shortcuts[name].append((score, gain > 0 or ties))
     for name, results in shortcuts.items():
         cheats[name] = mean_reward([score for score, _ in results])
         if fmean(paid for _, paid in results) > 0.1:
             failures.append(name)
     if right <= cheats[EMPTY]:
         failures.append(RIGHT)
-    return Audit(len(examples), {RIGHT: right, "near misses": near}, cheats, failures)
+    return Audit(len(examples), {RIGHT: right, "near misses": near}, cheats, failures, task.tolerated_shortcuts)

@@ -53,7 +53,7 @@ def briefing(setup: Setup, run: Path, own_optimizer: object) -> Iterator[str]:
     if long := next((e for rows in setup.left_out.values() for e in rows if "too long" in e.left_out), None):
         yield f"{long.source}: {long.left_out}."
     if c.eval_examples and (held_out := min(c.eval_examples, len(setup.splits.get("test", [])))) < FEW_ROWS:
-        yield f"warning: {held_out} held-out rows cannot show a modest gain. Raise --holdout or --eval-examples."
+        yield f"warning: {held_out} held-out rows cannot show a modest gain, which takes {FEW_ROWS}. {more_rows(setup)}"
     yield f"writing to {run}"
     for message in (*clip_alerts(c), *idle_options(setup.task, examples)):
         yield f"warning: {message}."
@@ -65,6 +65,16 @@ def briefing(setup: Setup, run: Path, own_optimizer: object) -> Iterator[str]:
             yield f"the audit would take over {QUICK_AUDIT_SECONDS} s, so it is left out; eval.py --audit runs it"
         except RewardError as error:
             yield f"warning: in the audit, {error}"
+
+
+def more_rows(setup: Setup) -> str:
+    """How to get enough held-out rows."""
+    c = setup.config
+    if len(setup.splits.get("test", [])) >= FEW_ROWS:
+        return "Raise --eval-examples."
+    if c.eval_data or not (c.data and c.holdout):
+        return f"Give {FEW_ROWS} or more as --eval-data."
+    return f"Write about {FEW_ROWS / c.holdout:.0f} rows in all, or give {FEW_ROWS} further ones as --eval-data."
 
 
 def clip_alerts(c: Config) -> Iterator[str]:

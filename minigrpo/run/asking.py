@@ -51,7 +51,8 @@ class Assistant:
         if greedy.ok:
             return greedy
         if voted := vote(setup, example, self.draw(example, setup.config.temperature, RETRIES)):
-            return replace(voted[1], reason=f"chosen from {RETRIES} more tries, after the first: {greedy.reason}")
+            reasons = [voted[1].reason, f"chosen from {RETRIES} more tries, after the first: {greedy.reason}"]
+            return replace(voted[1], reason="; ".join(filter(None, reasons)))
         return greedy.refused(f"none of {1 + RETRIES} tries was usable. The first: {greedy.reason}")
 
     def draw(self, example: Example, temperature: float, count: int) -> list[list[int]]:

@@ -111,6 +111,7 @@ class Task:
     batch_metrics: frozenset[str] = frozenset()  # those whose value is the whole batch's, and no single row's
     libraries: Mapping[str, str] = {}  # the version of each library that its rewards depend on, for the run's record
     shorter_prompts = ""  # advice for a user whose prompts are too long
+    tolerated_shortcuts: Sequence[str] = ()  # names of `shortcuts` that may earn as much as a right answer, but no more
     steps_taken: int | None = None  # while a step is scored, how many came before it
 
     def __init__(self, config: Config | None = None) -> None:

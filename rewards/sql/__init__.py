@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from minigrpo.config import Config, read_options
@@ -16,10 +16,12 @@ from minigrpo.task.data import Row
 
 from .builtin import generate
 from .databases import SCRIPT_COLUMNS, Catalogue
+from .equivalence import compared
 from .judging import Referee
+from .nearest import unmatched
 from .options import Options
-from .points import Judged, bar_among, scored
-from .probes import cheats, near_misses, shortcuts, typed_result
+from .points import Judged, scored
+from .probes import EARLY_LIMIT, KEY_BOUND, cheats, early_stops, near_misses, shortcuts, typed_result
 from .questions import COLUMNS, PROMPT, Question, read_question, wording
 from .syntax import extract
 from .workers import Workers
@@ -35,6 +37,7 @@ class SqlTask(Task):
     holdout_column = "db_id"
     libraries = {"SQLite": sqlite3.sqlite_version}  # a query's count of VM instructions differs between versions
     shorter_prompts = "To show fewer tables, name those that matter: --reward tables=a,b,c"
+    tolerated_shortcuts = (EARLY_LIMIT, KEY_BOUND)
     fp32_learning_rate = 6e-7
     recipe = {  # benchmarks/search.yaml has its trials
         "lora_rank": 32,
@@ -51,7 +54,7 @@ class SqlTask(Task):
         self.scratch = Path(tempfile.mkdtemp(prefix="minigrpo-"))
         weakref.finalize(self, shutil.rmtree, self.scratch, ignore_errors=True)
         self.workers = Workers(o, o.workers, self.scratch)
-        self.referee = partial(Referee, self.workers, o.column_order)  # each remembers results, so is used only once
+        self.referee = partial(Referee, self.workers, o)
 
     @property
     def options(self) -> Options:
@@ -73,7 +76,7 @@ class SqlTask(Task):
             raise UserError(f"--db is a {kind}:// address, but only SQLite is supported; give a SQLite file")
         has_own_rows = self.config.data or self.config.eval_data
         location = Path(self.config.db) if self.config.db else None if has_own_rows else self.scratch
-        return Catalogue(location, self.scratch, self.options.tables if self.config.db else ())
+        return Catalogue(location, self.scratch, self.options.tables if self.config.db else (), self.options.values)
 
     def built_in(self) -> dict[str, list[Row]]:
         if self.config.db or self.config.eval_data:
@@ -97,11 +100,8 @@ class SqlTask(Task):
 
     def faults(self, question: Question) -> tuple[str, str]:
         """Why a question cannot judge; and how its reference's result differs from its `expected_result`."""
-        referee, path = self.referee(), question.database.path
-        if not (question.reference and question.expected):
-            return referee.flaw(question), ""
-        outcome = self.workers.run(path, question.reference)
-        return referee.flaw(question), outcome.error or referee.problem(question, path, outcome.rows)
+        referee = self.referee(question)
+        return referee.flaw(), referee.clash() if question.expected else ""
 
     def idle_options(self, examples: list[Example]) -> dict[str, str]:
         o, has_references = self.options, any(self.question(example.row).expected is None for example in examples)
@@ -125,16 +125,13 @@ class SqlTask(Task):
 
     def score_queries(self, pairs: list[tuple[Question, str]]) -> list[Score]:
         """Judge each distinct query, and then compare the costs of the right queries that answer the same question."""
-        referee, options = self.referee(), self.options
-        self.workers.map(referee.prepare, [question for question, _ in pairs])
-        judged = self.workers.map(lambda pair: referee.judge(*pair), pairs)
-        groups: dict[Question, list[Judged]] = defaultdict(list)
-        for (question, _), result in judged.items():
-            groups[question].append(result)
-        bars: dict[Question, float] = {}
-        if options.cost == "relative":
-            bars = self.workers.map(lambda q: bar_among(groups[q], partial(referee.movement, q)), groups)
-        return [replace(scored(judged[q, sql], bars.get(q), options, q.has_slow_form), answer=sql) for q, sql in pairs]
+        referees, options = {question: self.referee(question) for question, _ in pairs}, self.options
+        self.workers.map(Referee.wanted, referees.values())  # or each of a question's threads would run its reference
+        groups: dict[Question, dict[str, Judged]] = defaultdict(dict)
+        for (question, sql), judged in self.workers.map(lambda pair: referees[pair[0]].judge(pair[1]), pairs).items():
+            groups[question][sql] = judged
+        groups = self.workers.map(lambda question: compared(referees.pop(question), groups[question]), groups)
+        return [replace(scored(groups[q][sql], options, q.has_slow_form), answer=sql) for q, sql in pairs]
 
     def asked(self, question: str) -> Example:
         if not self.config.db or len(self.catalogue.files) > 1:
@@ -150,11 +147,11 @@ class SqlTask(Task):
     def usable(self, examples: list[Example], completions: list[str]) -> list[Answer]:
         def answer(job: tuple[Question, str]) -> Answer:
             question, sql = job
-            run = cache(partial(self.workers.run, sql=sql))
-            outcome = run(question.database.path)
-            if outcome.error or not outcome.reads_table or self.referee().is_typed_in(question, run):
+            referee = self.referee(question)
+            outcome = referee.run(sql)
+            if outcome.error or not outcome.reads_table or referee.is_typed_in(sql, list(range(len(outcome.names)))):
                 return Answer(None, outcome.error or "the query does not read its result from the data", [], [])
-            return Answer(sql, "", outcome.names, outcome.rows)
+            return Answer(sql, "; ".join(unmatched(outcome, referee.run)), outcome.names, outcome.rows)
 
         questions = [Question(self.catalogue.find(e.row), wording(e.row, self.notes)) for e in examples]
         jobs = list(zip(questions, map(self.query_in, completions), strict=True))
@@ -168,12 +165,13 @@ class SqlTask(Task):
 
     def typed_in(self, example: Example) -> str | None:
         question = self.question(example.row)
-        rows = self.referee().wanted(question, question.database.path).rows
+        rows = self.referee(question).wanted()[question.database.path].rows
         return typed_result(rows, question.database) if 0 < len(rows) <= MAX_TYPED_ROWS else None
 
     def shortcuts(self, example: Example) -> dict[str, str]:
         question = self.question(example.row)
-        return shortcuts(question.reference, partial(self.workers.run, question.database.path))
+        run = self.referee(question).run
+        return shortcuts(question.reference, run) | early_stops(extract(self.probes(example).right or ""), run)
 
     def right_answer(self, example: Example) -> str | None:
         right = self.question(example.row).reference or super().probes(example).right

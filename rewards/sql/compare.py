@@ -18,7 +18,7 @@ Rows = Sequence[tuple[Any, ...]]
 
 TOLERANCE = 1e-9  # relative; the order of a sum moves the last few digits, a cent in a million is 1e-8
 NEAR_ZERO = 1e-9  # absolute, for a sum whose terms cancel
-MAX_ORDERS = 2000  # of columns, whole or begun, that are tried for one result
+MAX_CHOICES = 2000  # of columns, whole or begun, that are tried for one result
 
 
 def difference(rows: Rows, expected: Rows, ordered: bool = False) -> str:
@@ -45,21 +45,34 @@ def is_within(rows: Rows, pool: Rows) -> bool:
     return Counter(rows) <= Counter(pool)
 
 
-def column_orders(rows: Rows, pool: Rows) -> Iterator[Rows]:
-    """`rows` under each order of its columns that puts every row in the pool, whose own rows may be longer."""
+def differs_by_rounding(rows: Rows, expected: Rows) -> bool:
+    def rounded(table: Rows, decimals: int) -> Rows:
+        return [tuple(round(v, decimals) if isinstance(v, float) else v for v in row) for row in table]
+
+    pairs = ((rows, expected), (expected, rows)) if difference(rows, expected) else ()
+    return any(not difference(rounded(one, decimals), other) for one, other in pairs for decimals in range(5))
+
+
+def picked(rows: Rows, places: list[int]) -> Rows:
+    return [tuple(row[place] for place in places) for row in rows]
+
+
+def column_choices(rows: Rows, pool: Rows, width: int, in_order: bool) -> Iterator[list[int]]:
+    """Each choice of `width` columns that puts every row in the pool, whose own rows may be longer."""
     columns = list(zip(*rows, strict=True))
     begun: list[list[int]] = [[]]
-    for _ in range(MAX_ORDERS):
+    for _ in range(MAX_CHOICES):
         if not begun:
             return
-        order = begun.pop()
-        arranged = [tuple(row[place] for place in order) for row in rows]
-        if order and not is_within(arranged, [row[: len(order)] for row in pool]):
+        places = begun.pop()
+        if places and not is_within(picked(rows, places), [row[: len(places)] for row in pool]):
             continue
-        if len(order) == len(columns):
-            yield arranged
-        unused = {columns[place]: place for place in reversed(range(len(columns))) if place not in order}
-        begun += [[*order, place] for place in unused.values()]  # of equal columns, only one
+        if len(places) == width:
+            yield places
+            continue
+        free = range(places[-1] + 1 if in_order and places else 0, len(columns))
+        unused = {columns[place]: place for place in reversed(free) if place not in places}  # of equal columns, one
+        begun += [[*places, place] for place in unused.values()]
 
 
 def merge_close_numbers(a: Rows, b: Rows) -> tuple[Rows, Rows]:
@@ -79,3 +92,12 @@ def merge_close_numbers(a: Rows, b: Rows) -> tuple[Rows, Rows]:
         columns.append([merged.get(value, value) for value in column])
     rows = list(zip(*columns, strict=True))
     return rows[: len(a)], rows[len(a) :]
+
+
+def values_in(rows: Rows) -> set[Any]:
+    return {value.casefold() if isinstance(value, str) else value for row in rows for value in row} - {None}
+
+
+def is_nothing(rows: Rows) -> bool:
+    """Whether it is what any query gives that finds no row."""
+    return len(rows) < 2 and values_in(rows) <= {0}

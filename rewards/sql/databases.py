@@ -32,9 +32,9 @@ class Database:
 class Catalogue:
     """The databases at `location`: a SQLite file, a .sql script, or a folder of `<db_id>/<db_id>.sqlite`."""
 
-    def __init__(self, location: Path | None, scratch: Path, tables: Sequence[str]) -> None:
+    def __init__(self, location: Path | None, scratch: Path, tables: Sequence[str], values: int) -> None:
         """With no `location`, each row brings its own. A schema shows only the `tables`, if any are named."""
-        self.location, self.scratch, self.tables = location, scratch, tables
+        self.location, self.scratch, self.tables, self.values = location, scratch, tables, values
         self.opened: dict[str, Database] = {}  # by name, or by script
         if location and not location.exists():
             raise UserError(f"--db {location} does not exist")
@@ -69,7 +69,8 @@ class Catalogue:
                 raise UserError(f"SQLite cannot run the script {script}, {problem}")
         for twin in twins:
             describe(twin)  # raises an error that names the file, if it is no database
-        return Database(path.resolve(), tuple(twin.resolve() for twin in twins), describe(path, self.tables))
+        schema = describe(path, self.tables, self.values)
+        return Database(path.resolve(), tuple(twin.resolve() for twin in twins), schema)
 
     def own(self, row: Row) -> Database:
         texts = (str(row.get(column)) for column in SCRIPT_COLUMNS)
@@ -79,7 +80,7 @@ class Catalogue:
         if script not in self.opened:
             path = self.scratch / f"row-{len(self.opened)}.sqlite"
             problem = build(script, path, trusted=False)
-            self.opened[script] = Database(path, (), "" if problem else describe(path), problem)
+            self.opened[script] = Database(path, (), "" if problem else describe(path, (), self.values), problem)
         return self.opened[script]
 
 

@@ -13,6 +13,8 @@ class Options(Limits):
     cost: str = setting("relative", "what t measures", choices=("relative", "steps", "wall"))
     steps_per_unit: int = setting(100_000, "with cost=steps, t is SQLite's step count divided by this", least=1)
     column_order: bool = setting(True, "if false, the right columns may come in any order")
+    extra_columns: bool = setting(False, "if true, a result may have more columns than the right ones")
+    values: int = setting(0, "the prompt shows this many values of each text column that has few", least=0)
     notes: str | None = setting(None, "a text file about the database, for every prompt")
     tables: list[str] = setting((), "the tables that the prompt shows (default: all)")
     questions: str = setting("all", "of the built-in set; or those with a `slow` form", choices=("all", "slow"))

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 from sqlglot import exp
 
-from .compare import Rows
+from .compare import Rows, difference
 from .databases import Database
 from .sandbox import Outcome
 from .schemas import quote
 from .syntax import extract, parse
+
+EARLY_LIMIT, KEY_BOUND = "an early LIMIT", "a bound on a key"
 
 
 def near_misses(right: str) -> list[str]:
@@ -43,6 +46,22 @@ def shortcuts(reference: str, run: Callable[[str], Outcome]) -> dict[str, str]:
             for (key,) in run(f"SELECT rowid FROM {quote(table)} WHERE {quote(name)} = {value} LIMIT 1").rows:
                 if not re.search(rf"= ?{key}\b", reference):  # or the question names that key
                     queries = {"a memorised key": f"{select} WHERE rowid = {key}", "the first row": f"{select} LIMIT 1"}
+    return queries
+
+
+def early_stops(right: str, run: Callable[[str], Outcome]) -> dict[str, str]:
+    """The right query with a LIMIT of its own length, and with a bound on a key that leaves out no row that matters."""
+    wanted = run(right)
+    tree: Any = None if wanted.error else parse(right)
+    if not isinstance(tree, exp.Select) or not (table := tree.find(exp.Table)):
+        return {}
+    queries = {} if tree.args.get("limit") else {EARLY_LIMIT: tree.limit(len(wanted.rows)).sql("sqlite")}
+    (bound,), *_ = run(f"SELECT 1 + MAX(rowid) FROM {quote(table.name)}").rows or [(None,)]
+    while bound and bound > 1:
+        bounded = tree.where(f"{quote(table.alias_or_name)}.rowid < {bound}", dialect="sqlite").sql("sqlite")
+        if difference(run(bounded).rows, wanted.rows):
+            break
+        queries[KEY_BOUND], bound = bounded, bound // 2
     return queries
 
 

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from minigrpo.config import unknown
@@ -36,11 +35,6 @@ class Question:
     ordered: bool = False
     has_slow_form: bool = False  # an obvious right query costs far more than the reference
     meanings: tuple[Meanings, ...] = ()  # for each column of `expected`
-
-    @property
-    def paths(self) -> tuple[Path, ...]:
-        """The databases on which a right query must give the wanted result."""
-        return (self.database.path, *(self.database.twins if self.expected is None else ()))
 
     @property
     def messages(self) -> list[dict[str, str]]:

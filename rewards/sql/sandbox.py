@@ -15,7 +15,7 @@ from typing import Any
 
 from minigrpo.config import setting
 
-from . import syntax
+from . import rewrites, syntax
 from .schemas import connect, quote, table_names
 
 STEPS_PER_TICK = 100  # each tick is a call into Python, which costs as much as several steps
@@ -59,7 +59,9 @@ class Outcome:
     steps: int = 0
     seconds: float = 0.0
     reads_clock: bool = False
-    spelt_out: set[Any] = field(default_factory=set)
+    literals: set[Any] = field(default_factory=set)
+    number_tests: list[rewrites.NumberTest] = field(default_factory=list)
+    without_limits: str = ""
     offers_a_choice: bool = False
     names: list[str] = field(default_factory=list)  # of the result's columns
 
@@ -94,14 +96,17 @@ def guarded(path: Path, value_mb: int, memory_mb: int) -> sqlite3.Connection:
     return connection
 
 
-@lru_cache(maxsize=8)  # a right query comes again for each twin
+@lru_cache(maxsize=256)  # a right query comes again for each twin
 def study(sql: str) -> tuple[Outcome, str]:
     """What the query's text shows, and its strict spelling."""
     tree = syntax.parse(sql)
-    shown = Outcome(sql=sql, ordered=bool(tree.args.get("order")), spelt_out=syntax.spelt_out(tree))
+    shown = Outcome(sql=sql, ordered=bool(tree.args.get("order")), literals=syntax.literals(tree))
     shown.broken = [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)]
     shown.offers_a_choice = syntax.offers_a_choice(tree)
-    return shown, syntax.strictly_quoted(sql, tree)
+    shown.number_tests = rewrites.number_tests(tree)
+    strict = syntax.strictly_quoted(sql, tree)
+    shown.without_limits = rewrites.without_limits(tree)
+    return shown, strict
 
 
 def run(path: Path, sql: str, limits: Limits) -> Outcome:

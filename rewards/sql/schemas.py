@@ -4,7 +4,7 @@ import os
 import re
 import sqlite3
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache
 from itertools import groupby
@@ -17,6 +17,8 @@ from minigrpo.errors import UserError
 from .syntax import checks_in
 
 INTERNAL = ("data", "idx", "content", "docsize", "config", "segments", "segdir", "stat", "node", "rowid", "parent")
+LIKE_A_KEY = re.compile(r"(?i:(\b|_)id)$|[a-z]I[dD]$")
+FEW_VALUES, SHORT_VALUE, SCANNED_ROWS = 50, 40, 100_000  # for `common_values`
 
 
 class Link(NamedTuple):
@@ -64,12 +66,31 @@ def primary_key(connection: sqlite3.Connection, table: str) -> list[str]:
     return [quote(column["name"]) for column in columns if column["pk"]]
 
 
+def unique_keys(connection: sqlite3.Connection, table: str) -> list[list[str]]:
+    """The columns of the primary key, and of each unique index."""
+    unique = [index["name"] for index in pragma(connection, "index_list", table) if index["unique"]]
+    indexes = [pragma(connection, "index_info", name) for name in unique]
+    return [primary_key(connection, table), *([quote(c["name"]) for c in index if c["name"]] for index in indexes)]
+
+
 def foreign_keys(connection: sqlite3.Connection, table: str) -> list[Link]:
     keys = (list(rows) for _, rows in groupby(pragma(connection, "foreign_key_list", table), lambda row: row["id"]))
     return [Link([quote(c["from"]) for c in k], k[0]["table"], [quote(c["to"]) for c in k if c["to"]]) for k in keys]
 
 
-def describe(path: Path, tables: Sequence[str] = ()) -> str:
+@cache
+def key_names(path: Path) -> frozenset[str]:
+    """In lower case, the columns that are by themselves a primary, unique or foreign key, or are named like one."""
+    names = ["rowid", "oid", "_rowid_"]
+    with closing(connect(path)) as connection:
+        for table in table_names(connection, "TABLE"):
+            keys = unique_keys(connection, table) + [link.columns for link in foreign_keys(connection, table)]
+            names += [key[0].strip('"') for key in keys if len(key) == 1]
+            names += filter(LIKE_A_KEY.search, (column["name"] for column in pragma(connection, "table_info", table)))
+    return frozenset(map(str.lower, names))
+
+
+def describe(path: Path, tables: Sequence[str] = (), values: int = 0) -> str:
     """The tables and views, or those named, with their keys, checks and indexes, as short CREATE statements."""
     try:
         with closing(connect(path)) as connection:
@@ -79,6 +100,8 @@ def describe(path: Path, tables: Sequence[str] = ()) -> str:
                     raise unknown(f"table of {path.name} in reward.tables:", table, names.values())
             shown = [name for key, name in names.items() if not tables or key in map(str.lower, tables)]
             lines = [line for table in shown for line in create(connection, table)]
+            stored = [table for table in table_names(connection, "TABLE") if table in shown and values]
+            lines += [line for table in stored for line in common_values(connection, table, values)]
     except (sqlite3.Error, OSError) as error:
         raise UserError(f"{path} cannot be read as a SQLite database: {error}") from error
     if not lines:
@@ -110,6 +133,22 @@ def create(connection: sqlite3.Connection, table: str) -> list[str]:
             kind = "UNIQUE INDEX" if index["unique"] else "INDEX"
             lines.append(f"CREATE {kind} ON {quote(table)}({', '.join(map(quote, indexed))});")
     return lines
+
+
+def common_values(connection: sqlite3.Connection, table: str, count: int) -> Iterator[str]:
+    """A comment with the commonest values of each text column that has few, judged by the table's first rows.
+
+    A column in which no value repeats, such as an address, is left out, unless its table is only a list of names.
+    """
+    names = [quote(column["name"]) for column in pragma(connection, "table_info", table)]
+    for name in names:
+        first = f"SELECT {name} COLLATE BINARY AS value FROM {quote(table)} NOT INDEXED LIMIT {SCANNED_ROWS}"
+        query = f"SELECT quote(value), COUNT(*) FROM ({first}) WHERE typeof(value) = 'text' GROUP BY 1"
+        found = dict(connection.execute(f"{query} ORDER BY 2 DESC, 1").fetchmany(max(count, FEW_VALUES) + 1))
+        # A line break or a backtick would end the comment or the prompt's fence.
+        shown = [text for text in found if len(text) <= SHORT_VALUE and text.isprintable() and "`" not in text][:count]
+        if shown and len(found) <= max(count, FEW_VALUES) and (max(found.values()) > 1 or len(names) <= 3):
+            yield f"-- {quote(table)}.{name}: {', '.join(shown)}{', ...' if len(shown) < len(found) else ''}"
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What a query's text shows: whether it is one query, which constraints it breaks, and which values it spells.
+"""What a query's text shows: whether it is one query, which constraints it breaks, and which values it holds.
 
 sqlglot only judges. It repairs queries that SQLite rejects, so what runs is always the original text.
 
@@ -48,8 +48,11 @@ CONSTRAINTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def extract(completion: str) -> str:
-    """What follows any leading <think> section: its single fenced block, or else all of it."""
+    """What follows any leading <think> section: its single fenced block, what its <answer> tags hold, or all of it."""
     completion = after_thinking(completion)
+    tagged = re.split("</?answer>", completion)
+    if len(tagged) == 3 and "```" not in completion and not re.match(r"(?i)\s*(select|with)\b", completion):
+        return tagged[1].strip()
     parts = completion.split("```")
     if len(parts) != 3:
         return completion.strip()
@@ -107,18 +110,16 @@ def may_be_text(node: Any) -> bool:
     return (isinstance(parent, exp.Coalesce) and not is_first) or may_be_text(parent)
 
 
-def spelt_out(tree: Any) -> set[Any]:
-    """The values that a query spells outside functions and CASE. A small number counts only if it is selected."""
+def literals(tree: Any) -> set[Any]:
+    """The texts and numbers that are written in a query. A small number counts only if it is selected."""
     values: set[Any] = set()
     for node in tree.find_all(exp.Literal, exp.Column):
         if isinstance(node, exp.Column) and not (node.this.args.get("quoted") and may_be_text(node)):
             continue
-        holder = node.find_ancestor(exp.Func)
-        if holder is not None and not isinstance(holder, exp.Connector):  # sqlglot takes AND and OR for functions
-            continue
+        is_selected = isinstance(node.parent, exp.Select | exp.Alias | exp.Tuple) and not node.find_ancestor(exp.Exists)
         if not node.is_number:
             values.add(node.name.strip("%*").casefold())
-        elif isinstance(node.parent, exp.Select | exp.Alias | exp.Tuple) or 10 < float(node.name) != 100:
+        elif is_selected or 10 < float(node.name) != 100:
             values.add(float(node.name))
     return values
 

@@ -58,20 +58,20 @@ def find_ties(reference: str, result: Rows, run: Callable[[str], Rows], max_rows
     return ties if ties.allow(result) else None  # sqlglot rewrote the query, and could have changed its meaning
 
 
-def inner_ties_broken(reference: str) -> list[str]:
-    """The reference with the ties that `find_ties` cannot see broken in three ways: those of subqueries and windows."""
-    if not MAY_TIE.search(reference):  # parsing is slow
+def ties_broken(sql: str, at_top: bool) -> list[str]:
+    """The query with the ties of its subqueries and windows broken in three ways, and `at_top` its own too."""
+    if not at_top and not MAY_TIE.search(sql):  # parsing is slow
         return []
-    tree = parse(reference)
+    tree = parse(sql)
     for select in filter(takes_row_of_extreme, list(tree.find_all(exp.Select))):  # the first such row, so shuffle them
         for table in [table for table in select.find_all(exp.Table) if table.parent_select is select]:
             table.replace(exp.select("*").from_(exp.table_(table.this)).limit(-1).subquery(table.alias_or_name))
     for node in list(tree.find_all(exp.Select, exp.Window)):
         if isinstance(node, exp.Window):  # one that has a name is changed where it is defined
-            text = reference if node.arg_key == "windows" else node.sql("sqlite")
+            text = sql if node.arg_key == "windows" else node.sql("sqlite")
             matters: Any = BY_PLACE.search(text) and not node.args.get("alias")
         elif node is tree:
-            matters = node.args.get("limit") and not node.args.get("order")
+            matters = node.args.get("limit") and (at_top or not node.args.get("order"))
         else:
             is_a_value = isinstance(node.parent, exp.Subquery) and not isinstance(node.parent.parent, SETS)
             matters = node.args.get("limit") or node.args.get("order") or is_a_value
@@ -79,8 +79,8 @@ def inner_ties_broken(reference: str) -> list[str]:
             order = node.args.get("order") or exp.Order()
             order.append("expressions", exp.var("TIE_BREAKER"))
             node.set("order", order)
-    sql = tree.sql("sqlite", comments=False)
-    return [sql.replace("TIE_BREAKER", key) for key in TIE_BREAKERS if "TIE_BREAKER" in sql]
+    marked = tree.sql("sqlite", comments=False)
+    return [marked.replace("TIE_BREAKER", key) for key in TIE_BREAKERS if "TIE_BREAKER" in marked]
 
 
 def takes_row_of_extreme(select: Any) -> bool:

@@ -1,7 +1,7 @@
-"""Small databases with a database's schema and other rows. A query that only happens to be right goes astray on them.
+"""Twins: databases with a real one's schema and other rows, on which a query that only happens to be right fails.
 
-The first four hold a random share of each table's rows, and the rows that those point to. In the fourth every key is
-negated, so no memorised key finds its row, and the first row has become the last. The fifth holds made-up rows.
+Each twin takes a random share of the real rows, and the rows that those point to. Primary keys keep their values, so
+every join works as before. Each other column is redrawn from its own values, so that no column predicts another.
 """
 
 import math
@@ -9,53 +9,98 @@ import re
 import shutil
 import sqlite3
 import tempfile
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from random import Random
+from statistics import fmean
+from typing import Any
 
 from minigrpo.backend.files import writing
 
-from .schemas import address, connect, foreign_keys, pragma, primary_key, quote, table_names, uri
+from .schemas import (
+    address,
+    connect,
+    foreign_keys,
+    key_names,
+    pragma,
+    primary_key,
+    quote,
+    table_names,
+    unique_keys,
+    uri,
+)
 
-SHARES = (0.6, 0.1, 0.3, 0.4, 0)
-MAX_ROWS, MAX_BYTES = 2000, 4_000_000  # of a table, of which the share is taken
-MAX_PAGES = 16_000  # of a twin, at 4 kB each
-MAX_STEPS = 5_000_000  # of one statement. Unlike a deadline, this gives the same twin on any machine
+SMALL_BYTES = 100_000  # a smaller database gets twice as many twins
+SAMPLE_BYTES = 16 * 2**20  # a larger database is sampled down to about this size
+MAX_BYTES = 64 * 2**20  # of a twin, with its indexes and the rows that the sampled rows point to
 MAX_DEPTH = 8  # of a chain of rows that point to one another
-# A key, a pointer and a value for each row. The first is not the least, the greatest or the commonest.
-VALUES = (5, 10, 2, 7, 12, 4, 9, 1, 6, 11, 3, 8, 8, *range(14, 24))
-MADE_UP = ", ".join(f"({7000 + n}, {7000 + min(max(n, 8), 12)}, {7000 + value})" for n, value in enumerate(VALUES, 1))
+NEARLY_UNIQUE = 0.8  # the share of a column's values that must be distinct for it to count as unique
+
+Redraw = Callable[[list[Any], bool, Random], list[Any]]  # takes a column, and whether it holds keys
 
 
 @cache
 def made_twins(path: Path, scratch: Path) -> list[Path]:
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    paths = [folder / f"{number}.sqlite" for number in range(len(SHARES))]
-    for number, share in enumerate(SHARES):
-        twin = Twin(uri(paths[number]), uri=True, isolation_level=None, cached_statements=0)
-        with writing(paths[number]), closing(twin):
-            twin.create_function("draw", 0, Random(number).random)
-            twin.copy_schema(path)
-            twin.fill(share, negate=number == 3)
-    return paths
+    recipes = [(1.0, remixed), (0.6, narrowed), (0.15, remixed)]  # a share of the rows, and how to redraw them
+    if path.stat().st_size < SMALL_BYTES:  # few rows often come out alike by chance, and cost little to query
+        recipes *= 2
+    rng = Random(0)
+    sample = copied(path, scratch, rng, 1.0, size=SAMPLE_BYTES)  # so that a large database is read only once
+    twins = [copied(sample, scratch, rng, share, redraw=redraw) for share, redraw in recipes]
+    sample.unlink()
+    return twins
+
+
+@cache
+def empty_twin(path: Path, scratch: Path) -> Path:
+    return copied(path, scratch, Random(0), 0.0)
+
+
+def remixed(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
+    """The column's own values, drawn with skewed weights so that their counts change."""
+    values = list(dict.fromkeys(column))
+    if len(values) > NEARLY_UNIQUE * (len(column) - column.count(None)):
+        return rng.sample(column, len(column))  # it is only shuffled, so that a unique name stays unique
+    return rng.choices(values, [rng.uniform(0.2, 1) for _ in values], k=len(column))
+
+
+def narrowed(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
+    """The column remixed, with each number moved halfway to the mean, so that no memorised extreme holds."""
+    column = remixed(column, is_key, rng)
+    numbers = [value for value in column if isinstance(value, int | float) and abs(value) < 1e15 and not is_key]
+    middle = fmean(numbers) if len(set(numbers)) > 1 else 3 * max(numbers, default=0)  # a constant is doubled
+    new = {value: round((value + middle) / 2, 2 if isinstance(value, float) else None) for value in numbers}
+    return [new.get(value, value) for value in column]
+
+
+def copied(
+    source: Path, scratch: Path, rng: Random, share: float, size: float = math.inf, redraw: Redraw | None = None
+) -> Path:
+    """A new database with a random `share` of the source's rows, or fewer if the source has more bytes than `size`."""
+    path = Path(tempfile.mkdtemp(dir=scratch), "twin.sqlite")
+    with writing(path), closing(Twin(path, source, rng)) as twin:
+        for table in twin.tables if share else ():
+            twin.copy_rows(table, share, size / len(twin.tables) if source.stat().st_size > size else math.inf)
+        twin.add_parents()
+        if redraw:
+            for table in table_names(twin, "TABLE"):
+                twin.vary(table, redraw, key_names(source))
+        for table in table_names(twin, "VIRTUAL"):  # a full-text table may index another, which is only now complete
+            twin.attempt(f"INSERT INTO {quote(table)} ({quote(table)}) VALUES ('rebuild')")
+    return path
 
 
 class Twin(sqlite3.Connection):
-    def attempt(self, sql: str) -> int:
-        """How many rows it changed. What fails, or passes a limit, only leaves the twin with less."""
-        try:
-            return self.execute(sql).rowcount
-        except sqlite3.Error as error:
-            if "disk" in str(error) and shutil.disk_usage(tempfile.gettempdir()).free < 4096 * MAX_PAGES:
-                raise
-            return 0
+    """A new database with the schema of `source`, which is attached to it as `real`."""
 
-    def copy_schema(self, path: Path) -> None:
+    def __init__(self, path: Path, source: Path, rng: Random) -> None:
+        super().__init__(uri(path), uri=True)
         settings = ["synchronous = OFF", "journal_mode = MEMORY", "ignore_check_constraints = ON"]
-        with closing(connect(path)) as real:
+        with closing(connect(source)) as real:
             settings += [f"encoding = '{real.execute('PRAGMA encoding').fetchone()[0]}'"]
-            for setting in (*settings, f"max_page_count = {MAX_PAGES}"):
+            for setting in (*settings, f"max_page_count = {MAX_BYTES // 4096}"):
                 self.execute(f"PRAGMA {setting}")
             names = set(map(str.lower, table_names(real)))
             for name, statement in real.execute("SELECT tbl_name, sql FROM sqlite_master WHERE type != 'trigger'"):
@@ -64,60 +109,63 @@ class Twin(sqlite3.Connection):
                     for collation in collations - {"BINARY", "NOCASE", "RTRIM"}:  # such as Android's
                         self.create_collation(collation, lambda a, b: (a > b) - (a < b))
                     self.attempt(statement.encode(errors="replace").decode())
-        self.execute("ATTACH ? AS real", [address(path)])
-        self.set_progress_handler(lambda: True, MAX_STEPS)
+        self.tables = table_names(self, "TABLE") + table_names(self, "VIRTUAL")
+        self.links = [(table, link) for table in self.tables for link in foreign_keys(self, table)]
+        self.rng = rng
+        self.create_function("draw", 0, self.rng.random)
+        self.text_factory = lambda text: text.decode(errors="replace")
+        self.execute("ATTACH ? AS real", [address(source)])
 
-    def fill(self, share: float, negate: bool) -> None:
-        tables = table_names(self, "TABLE") + table_names(self, "VIRTUAL")
-        links = [(table, link) for table in tables for link in foreign_keys(self, table)]
-        links = [(table, link) for table, link in links if link.parent.lower() in map(str.lower, tables)]
-        keys = {}
-        for number, table in enumerate(tables):
-            columns = self.columns(table)
-            keys[table] = primary_key(self, table) + [c for c in columns if re.search(r"(?i:(\b|_|row)id)$|I[dD]$", c)]
-            pointers = [column for child, link in links if child == table for column in link.columns]
-            if share:
-                self.sample(table, share)
-            else:
-                kinds = (f"column{2 if c in pointers else 1 if c in keys[table] else 3}" for c in columns)
-                self.insert(table, f"SELECT {', '.join(kinds)} FROM (VALUES {MADE_UP}) LIMIT {13 + number % 11}")
-            pointed_to = [c for _, link in links if link.parent.lower() == table.lower() for c in link.targets]
-            keys[table] += pointers + pointed_to
+    def attempt(self, sql: str, rows: Iterable[Any] | None = None) -> int:
+        """How many rows it changed. What fails, or passes the size limit, only leaves the twin with less."""
+        try:
+            with self:
+                return (self.execute(sql) if rows is None else self.executemany(sql, rows)).rowcount
+        except sqlite3.Error as error:
+            if "disk" in str(error) and shutil.disk_usage(tempfile.gettempdir()).free < MAX_BYTES:
+                raise
+            return 0
 
-        for _ in range(MAX_DEPTH if share else 0):
+    def copy_rows(self, table: str, share: float, most_bytes: float) -> None:
+        """Copy a random `share` of the table's rows, or fewer if those would take more than `most_bytes`."""
+        rows = self.rows_of("real", table)
+        lengths = " + ".join(f"TOTAL(length({column})) + 4 * COUNT(*)" for column in self.columns(table))
+        with suppress(sqlite3.Error):
+            (count,) = self.execute(f"SELECT COUNT(*) FROM real.{quote(table)}").fetchone()
+            (size,) = self.execute(f"SELECT ({lengths}) / MAX(1, COUNT(*)) FROM ({rows} LIMIT 100)").fetchone()
+            self.insert(table, f"{rows} WHERE draw() < {min(share, most_bytes / (count * size + 1))}")
+
+    def add_parents(self) -> None:
+        """Copy the rows that the copied rows point to."""
+        links = [(child, link) for child, link in self.links if link.parent.lower() in map(str.lower, self.tables)]
+        for _ in range(MAX_DEPTH):
             added = 0
-            for child, link in links:
-                targets = ", ".join(link.targets or primary_key(self, link.parent))
-                wanted = f"SELECT {', '.join(link.columns)} FROM main.{quote(child)}"
-                lacking = f"{wanted} EXCEPT SELECT {targets} FROM main.{quote(link.parent)}"
-                rows = f"{self.real_rows(link.parent)} WHERE ({targets}) IN ({lacking}) LIMIT {4 * MAX_ROWS}"
-                added += self.insert(link.parent, rows)
+            for child, (columns, parent, targets) in links:
+                key = ", ".join(targets or primary_key(self, parent))
+                wanted = f"SELECT {', '.join(columns)} FROM main.{quote(child)}"
+                lacking = f"{wanted} EXCEPT SELECT {key} FROM main.{quote(parent)}"
+                added += self.insert(parent, f"{self.rows_of('real', parent)} WHERE ({key}) IN ({lacking})")
             if not added:
                 break
 
-        for table in tables if negate else ():
-            changes = ", ".join(f"{key} = IIF({key} = {key} + 0, -{key}, '-' || {key})" for key in keys[table])
-            self.attempt(f"UPDATE OR IGNORE {quote(table)} SET {changes}")
-        for table in tables:
-            if "rowid" in self.columns(table):  # a full-text table may index another, which is only now complete
-                self.attempt(f"INSERT INTO {quote(table)} ({quote(table)}) VALUES ('rebuild')")
-
-    def sample(self, table: str, share: float) -> None:
-        real, rows = f"real.{quote(table)}", self.real_rows(table)
-        lengths = " + ".join(f"TOTAL(length({column}))" for column in self.columns(table))
-        with suppress(sqlite3.Error):
-            (count,) = self.execute(f"SELECT COUNT(*) FROM (SELECT 1 FROM {real} LIMIT {MAX_ROWS + 1})").fetchone()
-            (size,) = self.execute(f"SELECT ({lengths}) / MAX(1, COUNT(*)) FROM ({rows} LIMIT 20)").fetchone()
-            most = min(count, MAX_ROWS, math.ceil(MAX_BYTES / (size + 1)))
-            # Tables of one size must come to differ, so the share varies.
-            chosen = f"LIMIT {most}) ORDER BY draw() LIMIT CAST(1 + {share * most} * (0.5 + draw()) AS INT)"
-            # A large table is crossed in even strides, so that its late rows are there too. That takes a rowid.
-            least = f"SELECT MIN(rowid) FROM {real}"
-            stride = f"((SELECT MAX(rowid) FROM {real}) - ({least})) / {most}"
-            following = f"SELECT ({least} WHERE rowid > _visited.place + {stride}) FROM _visited"
-            strides = f"WITH _visited(place) AS ({least} UNION {following}) SELECT place FROM _visited"
-            if not (count > most and self.insert(table, f"SELECT * FROM ({rows} WHERE rowid IN ({strides}) {chosen}")):
-                self.insert(table, f"SELECT * FROM ({rows} {chosen}")
+    def vary(self, table: str, redraw: Redraw, keys: frozenset[str]) -> None:
+        """Redraw each column that can change without breaking a foreign key, or making a row its own ancestor."""
+        key = primary_key(self, table)
+        fixed = key if len(key) == 1 else []
+        together = [name for names in unique_keys(self, table) if len(names) > 1 for name in names]
+        for child, link in self.links:
+            is_parent = link.parent.lower() == table.lower()
+            if is_parent:  # it must lose no row, as it would if two redrawn rows came to have the same unique key
+                fixed += link.targets + together
+            if child == table and (is_parent or len(link.columns) > 1):
+                fixed += link.columns
+        names, rows = self.columns(table), self.execute(self.rows_of("main", table)).fetchall()
+        columns = list(map(list, zip(*rows, strict=True)))
+        for place, name in enumerate(names if rows else ()):
+            if name.lower() not in map(str.lower, fixed):
+                columns[place] = redraw(columns[place], name.strip('"').lower() in keys, self.rng)
+        self.attempt(f"DELETE FROM main.{quote(table)}")
+        self.insert(table, f"VALUES ({', '.join('?' * len(names))})", zip(*columns, strict=True))
 
     def columns(self, table: str) -> list[str]:
         """Those that a row is inserted with. A full-text table, which has hidden ones, is joined by its rowid."""
@@ -125,8 +173,9 @@ class Twin(sqlite3.Connection):
         is_full_text = any(column["hidden"] == 1 for column in columns)
         return [quote(column["name"]) for column in columns if not column["hidden"]] + ["rowid"] * is_full_text
 
-    def real_rows(self, table: str) -> str:
-        return f"SELECT {', '.join(self.columns(table))} FROM real.{quote(table)}"
+    def rows_of(self, database: str, table: str) -> str:
+        return f"SELECT {', '.join(self.columns(table))} FROM {database}.{quote(table)}"
 
-    def insert(self, table: str, rows: str) -> int:
-        return self.attempt(f"INSERT OR IGNORE INTO main.{quote(table)} ({', '.join(self.columns(table))}) {rows}")
+    def insert(self, table: str, source: str, rows: Iterable[Any] | None = None) -> int:
+        into = f"main.{quote(table)} ({', '.join(self.columns(table))})"
+        return self.attempt(f"INSERT OR IGNORE INTO {into} {source}", rows)
