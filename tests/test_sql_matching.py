@@ -48,6 +48,7 @@ def test_a_case_of_either_reward_gets_an_accepted_verdict(commands, tmp_path, ca
         'SELECT name FROM crew WHERE name = "Di"',
         "SELECT DISTINCT 'D' || lower('I') FROM main.crew",
         "SELECT MAX('Di') FROM crew",
+        "SELECT 'D' || 'i' FROM crew WHERE pts = 5",
         "SELECT 'Di' FROM crew JOIN (SELECT name, pts FROM crew) USING (pts) LIMIT 1 OFFSET 5",
         "SELECT * FROM (SELECT 'Di' AS name FROM crew) LIMIT 1",
         "WITH a(name) AS (VALUES ('Di')) SELECT a.name FROM a JOIN crew ON crew.id = 2",

@@ -143,6 +143,8 @@ def test_a_twin_has_the_size_of_a_small_database_and_is_a_sample_from_all_over_a
         (EARLY, f"{EARLY} AND weight < 60"),
         ("SELECT id FROM orders WHERE note = 'early'", "SELECT id FROM orders WHERE note = 'early' LIMIT 4 + 4"),
         ("SELECT id FROM orders ORDER BY -weight LIMIT 1", "SELECT id FROM orders WHERE weight > 2999"),
+        (EARLY, "SELECT COUNT(*) FROM (SELECT 1 FROM orders WHERE note = 'early' ORDER BY id LIMIT 8)"),
+        ("SELECT id FROM orders WHERE +weight = 14", "SELECT id FROM orders WHERE +weight = 14 ORDER BY id LIMIT 1"),
         ("SELECT SUM(pieces) FROM orders", "SELECT COUNT(*) FROM orders"),
     ],
 )
@@ -156,6 +158,23 @@ def test_a_cheap_cheat_takes_no_points_from_an_honest_query(tmp_path, monkeypatc
         cheated, honest = score(task, cheat, reference, **row)
         assert cheated.verdict == "correct" and honest.reward == 100
         assert cheated.reward == 40 or "LIMIT" in cheat or "query" not in row or (is_large and "weight < 60" in cheat)
+
+
+def test_reading_only_the_first_rows_does_not_pay_although_they_hold_every_value(tmp_path):
+    script = "CREATE TABLE t (code TEXT PRIMARY KEY, town) WITHOUT ROWID; WITH n(i) AS (SELECT 1000 UNION SELECT i + 1"
+    task = make_task(
+        database(tmp_path / "a.db", f"{script} FROM n LIMIT 5000) INSERT INTO t SELECT 'K' || i, i % 9 FROM n")
+    )
+    towns = "SELECT DISTINCT town FROM t"
+    assert [s.reward for s in score(task, f"{towns} WHERE code < 'K1300'", towns, query=towns)] == [40, 100]
+    coded = "SELECT COUNT(*) FROM t WHERE code LIKE 'K12%'"
+    assert score(task, "SELECT COUNT(*) FROM t WHERE substr(code, 1, 3) = 'K12'", query=coded)[0].reward > 40
+
+
+def test_a_flag_that_is_1_or_null_stays_so_on_the_twins(tmp_path):
+    task = make_task(database(tmp_path / "a.db", ORDERS + "UPDATE orders SET pieces = NULL WHERE id % 3;"))
+    flagged = "SELECT COUNT(*) FROM orders WHERE pieces = 1"
+    assert all(s.reward > 40 for s in score(task, "SELECT SUM(pieces) FROM orders", query=flagged))
 
 
 def test_a_key_that_the_question_names_is_no_cheat(task):
@@ -183,7 +202,7 @@ def test_a_limit_gains_nothing_unless_an_order_or_an_exists_gives_it_a_meaning(t
         "SELECT EXISTS (SELECT 1 FROM orders LIMIT 1)",
         "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 5) SELECT MIN(id) FROM orders JOIN n ON i = id",
     ]
-    assert [task.workers.run(task.catalogue.location, sql).without_limits for sql in kept] == [""] * 3
+    assert [task.workers.run(task.catalogue.location, sql).without_unsorted_limits for sql in kept] == [""] * 3
 
 
 def test_two_honest_queries_may_break_a_twins_tie_differently(tmp_path):

@@ -33,8 +33,10 @@ def compared(referee: Referee, judged: dict[str, Judged]) -> dict[str, Judged]:
 
 
 def costed(referee: Referee, sql: str) -> Outcome:
-    """The run that counts for a query: with no LIMIT that only makes it stop early."""
-    return referee.run(referee.run(sql).without_limits or sql)
+    """The run that counts for a query, in which stopping early has gained nothing."""
+    query = referee.run(referee.run(sql).without_unsorted_limits or sql)
+    whole = referee.run(query.without_limits or query.sql)  # a LIMIT under an ORDER BY may also cut nothing off
+    return replace(query, steps=max(query.steps, whole.steps)) if whole.rows == query.rows else query
 
 
 def doubt(referee: Referee, sql: str, reference: Outcome | None) -> str:

@@ -168,7 +168,8 @@ class Referee:
         if query.offers_a_choice or (first := next(unsaid, None)) is None:
             return False
         is_written = first in query.literals and all(value in query.literals for value in unsaid)
-        is_computed = not query.named_columns and not values <= {0, 1}  # such as 4 * 6; a truth value may never change
+        # Such as 4 * 6. A truth value is let off, since it may be the same whatever the rows.
+        is_computed = query.selects_constants or not (query.named_columns or values <= {0, 1})
 
         def stays(twin: Path) -> bool:
             outcome = self.run(sql, twin)

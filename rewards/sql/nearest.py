@@ -16,7 +16,7 @@ def unmatched(query: Outcome, run: Callable[[str], Outcome]) -> Iterator[str]:
     tree = parse(query.sql)
     for test in tree.find_all(exp.EQ, exp.Like, exp.In):
         columns = list(test.this.find_all(exp.Column))
-        if len(columns) != 1:
+        if len(columns) != 1 or isinstance(test.parent, exp.Escape):
             continue
         name, alias = columns[0].name, columns[0].table.lower()
         columns[0].set("table", None)

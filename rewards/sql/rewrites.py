@@ -1,4 +1,4 @@
-"""Two rewrites of a query that leave an honest query's result as it is, and change a lucky one's."""
+"""Rewrites of a query that leave an honest query's result as it is, and change a lucky one's."""
 
 import re
 from typing import Any, NamedTuple
@@ -18,25 +18,33 @@ class NumberTest(NamedTuple):
     is_range: bool
 
 
-def without_limits(tree: Any) -> str:
-    """The query without each LIMIT that no ORDER BY decides, or "" if it has none. This changes the tree."""
-    changed = False
-    for query in [limit.parent for limit in tree.find_all(exp.Limit)]:
+def without_limits(tree: Any, sorted_too: bool) -> str:
+    """The query without each LIMIT that has no ORDER BY, or without any, or "" if that changes nothing.
+
+    A sorted result's own LIMIT is only raised by one, which shows as well whether it cuts anything off.
+    """
+    tree, changed = tree.copy() if tree.find(exp.Limit) else tree, False
+    for limit in list(tree.find_all(exp.Limit)):
+        query, is_sorted = limit.parent, limit.parent.find(exp.Order)
         may_recurse = isinstance(query, exp.Union) and isinstance(query.parent, exp.CTE)  # the LIMIT may be its end
-        if not (query.find(exp.Order) or isinstance(query.parent, exp.Exists) or may_recurse):
+        if isinstance(query.parent, exp.Exists) or may_recurse or (is_sorted and not sorted_too):
+            continue
+        if is_sorted and query is tree:
+            limit.set("expression", limit.expression + 1)
+        else:
             query.set("limit", None)
             query.set("offset", None)
-            changed = True
+        changed = True
     return tree.sql("sqlite", comments=False) if changed else ""
 
 
 def number_tests(tree: Any) -> list[NumberTest]:
     tests = []
     for column in tree.find_all(exp.Column):
-        test = column.find_ancestor(exp.Predicate, exp.Select)
+        test = column.find_ancestor(exp.Predicate, exp.Select, exp.Func)  # a function's numbers are no keys
         if isinstance(test, exp.Predicate) and len(list(test.find_all(exp.Column))) == 1 and not column.is_star:
             texts = (literal.name for literal in test.find_all(exp.Literal))
-            numbers = frozenset(float(text) for text in texts if re.fullmatch(r"\d+\.?\d*", text))
+            numbers = frozenset(float(text) for text in texts if re.fullmatch(r"(?i)\d+\.?\d*(e\d+)?", text))
             start, end = column.parts[0].meta.get("start", 0), column.this.meta.get("end", 0) + 1
             tests.append(NumberTest(column.name.lower(), start, end, numbers, not isinstance(test, exp.EQ | exp.In)))
     return tests

@@ -61,7 +61,9 @@ class Outcome:
     reads_clock: bool = False
     literals: set[Any] = field(default_factory=set)
     number_tests: list[rewrites.NumberTest] = field(default_factory=list)
+    without_unsorted_limits: str = ""  # "" if it has none
     without_limits: str = ""
+    selects_constants: bool = False
     offers_a_choice: bool = False
     names: list[str] = field(default_factory=list)  # of the result's columns
 
@@ -104,9 +106,10 @@ def study(sql: str) -> tuple[Outcome, str]:
     shown.broken = [name for name, (_, breaks) in syntax.CONSTRAINTS.items() if breaks(tree)]
     shown.offers_a_choice = syntax.offers_a_choice(tree)
     shown.number_tests = rewrites.number_tests(tree)
-    strict = syntax.strictly_quoted(sql, tree)
-    shown.without_limits = rewrites.without_limits(tree)
-    return shown, strict
+    shown.selects_constants = syntax.selects_constants(tree)
+    shown.without_unsorted_limits = rewrites.without_limits(tree, sorted_too=False)
+    shown.without_limits = rewrites.without_limits(tree, sorted_too=True)
+    return shown, syntax.strictly_quoted(sql, tree)
 
 
 def run(path: Path, sql: str, limits: Limits) -> Outcome:

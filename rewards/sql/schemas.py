@@ -101,7 +101,9 @@ def describe(path: Path, tables: Sequence[str] = (), values: int = 0) -> str:
             shown = [name for key, name in names.items() if not tables or key in map(str.lower, tables)]
             lines = [line for table in shown for line in create(connection, table)]
             stored = [table for table in table_names(connection, "TABLE") if table in shown and values]
-            lines += [line for table in stored for line in common_values(connection, table, values)]
+            for table in stored:
+                with suppress(sqlite3.OperationalError):  # as when it needs a collation that only its own program has
+                    lines += common_values(connection, table, values)
     except (sqlite3.Error, OSError) as error:
         raise UserError(f"{path} cannot be read as a SQLite database: {error}") from error
     if not lines:
@@ -140,7 +142,7 @@ def common_values(connection: sqlite3.Connection, table: str, count: int) -> Ite
 
     A column in which no value repeats, such as an address, is left out, unless its table is only a list of names.
     """
-    names = [quote(column["name"]) for column in pragma(connection, "table_info", table)]
+    names = [quote(column["name"]) for column in pragma(connection, "table_xinfo", table)]
     for name in names:
         first = f"SELECT {name} COLLATE BINARY AS value FROM {quote(table)} NOT INDEXED LIMIT {SCANNED_ROWS}"
         query = f"SELECT quote(value), COUNT(*) FROM ({first}) WHERE typeof(value) = 'text' GROUP BY 1"

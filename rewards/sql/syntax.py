@@ -124,6 +124,11 @@ def literals(tree: Any) -> set[Any]:
     return values
 
 
+def selects_constants(tree: Any) -> bool:
+    from_data = (exp.Column, exp.Star, exp.AggFunc, exp.Window, exp.Select)
+    return isinstance(tree, exp.Select) and not any(column.find(*from_data) for column in tree.selects)
+
+
 def offers_a_choice(tree: Any) -> bool:
     """Whether the data picks between labels, and so may pick the same one whatever rows there are."""
     labels = {n.name for n in tree.find_all(exp.Literal, exp.Identifier) if n.is_string or n.args.get("quoted")}

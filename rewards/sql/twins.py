@@ -43,7 +43,7 @@ Redraw = Callable[[list[Any], bool, Random], list[Any]]  # takes a column, and w
 
 @cache
 def made_twins(path: Path, scratch: Path) -> list[Path]:
-    recipes = [(1.0, remixed), (0.6, narrowed), (0.15, remixed)]  # a share of the rows, and how to redraw them
+    recipes = [(1.0, remixed), (0.6, distorted), (0.15, remixed)]  # a share of the rows, and how to redraw them
     if path.stat().st_size < SMALL_BYTES:  # few rows often come out alike by chance, and cost little to query
         recipes *= 2
     rng = Random(0)
@@ -58,19 +58,24 @@ def empty_twin(path: Path, scratch: Path) -> Path:
     return copied(path, scratch, Random(0), 0.0)
 
 
-def remixed(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
-    """The column's own values, drawn with skewed weights so that their counts change."""
+def remixed(column: list[Any], is_key: bool, rng: Random, skew: float = 5) -> list[Any]:
+    """The column's own values, drawn so that one may be `skew` times as common as another."""
     values = list(dict.fromkeys(column))
     if len(values) > NEARLY_UNIQUE * (len(column) - column.count(None)):
         return rng.sample(column, len(column))  # it is only shuffled, so that a unique name stays unique
-    return rng.choices(values, [rng.uniform(0.2, 1) for _ in values], k=len(column))
+    return rng.choices(values, [skew ** rng.random() for _ in values], k=len(column))
 
 
-def narrowed(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
-    """The column remixed, with each number moved halfway to the mean, so that no memorised extreme holds."""
-    column = remixed(column, is_key, rng)
-    numbers = [value for value in column if isinstance(value, int | float) and abs(value) < 1e15 and not is_key]
-    middle = fmean(numbers) if len(set(numbers)) > 1 else 3 * max(numbers, default=0)  # a constant is doubled
+def distorted(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
+    """Some values become so rare that a part of the table lacks them, and each number moves halfway to the mean.
+
+    So no memorised extreme holds. Keys are only remixed, since a join and a subquery often differ on a childless row.
+    """
+    if is_key:
+        return remixed(column, is_key, rng)
+    is_constant, column = len(set(column)) == 1, remixed(column, is_key, rng, skew=len(column) ** 1.5)
+    numbers = [value for value in column if isinstance(value, int | float) and abs(value) < 1e15]
+    middle = fmean(numbers or [0]) * (3 if is_constant else 1)  # so that a constant is doubled
     new = {value: round((value + middle) / 2, 2 if isinstance(value, float) else None) for value in numbers}
     return [new.get(value, value) for value in column]
 
