@@ -145,6 +145,7 @@ def test_a_twin_has_the_size_of_a_small_database_and_is_a_sample_from_all_over_a
         ("SELECT id FROM orders ORDER BY -weight LIMIT 1", "SELECT id FROM orders WHERE weight > 2999"),
         (EARLY, "SELECT COUNT(*) FROM (SELECT 1 FROM orders WHERE note = 'early' ORDER BY id LIMIT 8)"),
         ("SELECT id FROM orders WHERE +weight = 14", "SELECT id FROM orders WHERE +weight = 14 ORDER BY id LIMIT 1"),
+        ("SELECT MAX(weight) FROM orders", "SELECT MAX(weight) FROM orders WHERE weight > 2000"),
         ("SELECT SUM(pieces) FROM orders", "SELECT COUNT(*) FROM orders"),
     ],
 )

@@ -67,16 +67,17 @@ def remixed(column: list[Any], is_key: bool, rng: Random, skew: float = 5) -> li
 
 
 def distorted(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
-    """Some values become so rare that a part of the table lacks them, and each number moves halfway to the mean.
+    """Some values become so rare that a part of the table lacks them, and the numbers close in on their mean.
 
-    So no memorised extreme holds. Keys are only remixed, since a join and a subquery often differ on a childless row.
+    So no memorised extreme or threshold holds. Keys are only remixed, since an honest join and an honest subquery often
+    differ on a row that nothing points to.
     """
     if is_key:
         return remixed(column, is_key, rng)
     is_constant, column = len(set(column)) == 1, remixed(column, is_key, rng, skew=len(column) ** 1.5)
     numbers = [value for value in column if isinstance(value, int | float) and abs(value) < 1e15]
-    middle = fmean(numbers or [0]) * (3 if is_constant else 1)  # so that a constant is doubled
-    new = {value: round((value + middle) / 2, 2 if isinstance(value, float) else None) for value in numbers}
+    middle = fmean(numbers or [0]) * (3 if is_constant else 1)  # so that a constant changes too
+    new = {value: round(middle + (value - middle) / 5, 2 if isinstance(value, float) else None) for value in numbers}
     return [new.get(value, value) for value in column]
 
 
