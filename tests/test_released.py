@@ -71,7 +71,8 @@ def test_a_stored_run_resumes_as_the_release_would_have_gone_on(commands, stored
     assert_as_released(stored)
 
 
-def test_a_stored_config_repeats_the_releases_run(commands, stored):
+def test_a_stored_config_repeats_the_releases_run(commands, stored, monkeypatch):
+    monkeypatch.setattr("minigrpo.backend.device.best_precision", lambda device: "bf16")  # the run was in fp32
     again = stored.with_name("again")
     assert commands.train("--config", stored / "config.yaml", "--steps", 4, "--out", again).status == 0
     assert_as_released(again)

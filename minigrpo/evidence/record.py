@@ -116,6 +116,8 @@ def migrated(record: Record) -> Record:
     if "optimizer" in record.functions and settings["update_rule"] == "adamw":
         settings["update_rule"] = "script"
     derived = {key: settings.get(key) for key in ("device", "precision", "token_budget", "revision")}
+    if derived["precision"] == "fp32":  # its user may have chosen it, and every machine has it
+        del derived["precision"]
     record = replace(record, settings=settings, derived=derived, had_other_rules=not all(switches))
     if record.exported is None and (card := record.run / "model" / "README.md").exists():  # only it has the length
         length = re.search(r"set to (\d+) steps", card.read_text(encoding="utf-8", errors="replace"))
