@@ -1,6 +1,8 @@
 """No false figure: what is held out, which weights a figure is for, intervals, and what a resume must refuse."""
 
 import json
+import os
+import py_compile
 import re
 import shutil
 import sqlite3
@@ -233,5 +235,8 @@ def test_sampled_rows_are_flagged_even_without_the_checkpoint(commands, config, 
 def test_a_resume_is_refused_when_an_edited_task_has_other_rows(commands, config, tmp_path):
     task = Path(shutil.copy(TOY, tmp_path / "edited.py"))
     run = train(config(task=task, steps=1))
+    py_compile.compile(task)  # the edit keeps the file's size and time, so this cache still passes for fresh
+    written = task.stat().st_mtime_ns
     task.write_text(task.read_text().replace('"train": 22', '"train": 23'))
+    os.utime(task, ns=(written, written))
     assert "training prompts has changed" in commands.train("--resume", run, "--steps", 2).err

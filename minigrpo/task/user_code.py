@@ -34,13 +34,14 @@ def import_file(path: Path) -> ModuleType:
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     package = ".".join([__name__, f"at_{bytes(root).hex()}", *file.parent.relative_to(root).parts])
     spec = importlib.util.spec_from_file_location(f"{package}.{file.stem.replace('.', '_')}", file)
-    if not (file.is_file() and spec and spec.loader):
+    if not (file.is_file() and spec):
         raise UserError(f"there is no Python file {path}")
     sys.path += [str(file.parent), str(root)]
     try:
         importlib.import_module(package)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        # Python's bytecode cache would miss an edit that keeps the file's size and falls within the same second.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
     except Exception as error:
         raise UserError(f"cannot import {path}: {type(error).__name__}: {error}") from error
     return module
