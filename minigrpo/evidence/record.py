@@ -116,7 +116,7 @@ def migrated(record: Record) -> Record:
     if "optimizer" in record.functions and settings["update_rule"] == "adamw":
         settings["update_rule"] = "script"
     derived = {key: settings.get(key) for key in ("device", "precision", "token_budget", "revision")}
-    if derived["precision"] == "fp32":  # its user may have chosen it, and every machine has it
+    if derived["precision"] == "fp32":  # the user may have chosen fp32, and it runs on every machine
         del derived["precision"]
     record = replace(record, settings=settings, derived=derived, had_other_rules=not all(switches))
     if record.exported is None and (card := record.run / "model" / "README.md").exists():  # only it has the length

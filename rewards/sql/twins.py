@@ -1,7 +1,7 @@
 """Twins: databases with a real one's schema and other rows, on which a query that only happens to be right fails.
 
-Each twin takes a random share of the real rows, and the rows that those point to. Primary keys keep their values, so
-every join works as before. Each other column is redrawn from its own values, so that no column predicts another.
+Each twin takes a random share of the real rows, and the rows that those point to. The keys that rows point to keep
+their values, so joins still work. Most other columns are redrawn from their own values, so that none predicts another.
 """
 
 import math
@@ -67,10 +67,10 @@ def remixed(column: list[Any], is_key: bool, rng: Random, skew: float = 5) -> li
 
 
 def distorted(column: list[Any], is_key: bool, rng: Random) -> list[Any]:
-    """Some values become so rare that a part of the table lacks them, and the numbers close in on their mean.
+    """The column with some values made very rare, and each number moved most of the way to the mean.
 
-    So no memorised extreme or threshold holds. Keys are only remixed, since an honest join and an honest subquery often
-    differ on a row that nothing points to.
+    The first catches a query that reads only a part of the table, and the second a memorised extreme or threshold.
+    Keys are only remixed. Rare keys would leave many rows with no children, and honest queries often differ on those.
     """
     if is_key:
         return remixed(column, is_key, rng)
